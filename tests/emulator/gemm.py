@@ -9,6 +9,8 @@ from numpy.typing import DTypeLike, NDArray
 from ninfer_cli.gpu.device import Bytes, Gemm, Pointer
 from tests.emulator.errors import EmulatorError
 
+OPERANDS = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16, "fp8": ml_dtypes.float8_e4m3fn, "int8": np.int8}
+
 
 def multiply(gemm: Gemm, memory: Callable[[Pointer, int], Bytes]) -> None:
     """`memory(start, size)` gives those bytes. The result is written into the ones that it gives for `gemm.y`."""
@@ -20,7 +22,9 @@ def multiply(gemm: Gemm, memory: Callable[[Pointer, int], Bytes]) -> None:
         data = memory(start, ((rows - 1) * stride + columns) * item)
         return np.ndarray((rows, columns), dtype, data, strides=(stride * item, item))
 
-    operand = {"bf16": ml_dtypes.bfloat16, "fp8": ml_dtypes.float8_e4m3fn, "int8": np.int8}[gemm.operands]
+    operand = OPERANDS[gemm.operands]
+    if gemm.operands == "fp16" and not gemm.y_is_fp32:
+        raise EmulatorError("cuBLAS makes no bf16 from fp16 operands")
     x = matrix(gemm.x, gemm.tokens, gemm.columns, gemm.x_stride, operand)
     weights = matrix(gemm.weights, gemm.rows, gemm.columns, gemm.weights_stride, operand)
     if gemm.operands == "int8":

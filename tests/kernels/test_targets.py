@@ -38,8 +38,8 @@ HOT = {
     "delta_scan",
 }
 HOT |= {"moe_up", "moe_down", "fp4_gemm", "gemm_wgmma"}
-LIBRARY_ROUTE = {"weights_dequantise", "gemm_swiglu", "w8a8_inputs", "w8a8_weights", "w8a8_epilogue", "inputs_int8"}
-"""The files around cuBLAS and the integer products, which cards without bf16 do not have."""
+AMPERE_ROUTE = {"weights_dequantise", "gemm_swiglu", "inputs_int8"}
+"""The files around bf16 cuBLAS and the integer GEMMs, which cards without bf16 do not have."""
 HOPPER_ROUTE = {"attention_flash_wgmma", "gemm_wgmma", "gemm_swizzle", "gemm_splitk_reduce", "gemm_splitk_residual"}
 SWITCHES = ("CACHED", "BIASED", "HAS_SHARED", "PAIRED")
 MAX_THREADS = 1024
@@ -134,7 +134,7 @@ def covering_set(capability):
     for kernel in sorted(all_kernels(capability), key=lambda kernel: (-kernel.shared_bytes, -len(features(kernel)))):
         for feature in features(kernel):
             chosen.setdefault(feature, kernel)
-    unused = set() if CARDS[capability].has_bf16 else LIBRARY_ROUTE
+    unused = set() if CARDS[capability].has_bf16 else AMPERE_ROUTE
     unused = unused if capability == 90 else unused | HOPPER_ROUTE
     unused = unused if capability == 120 else unused | FP4_ROUTE
     assert (

@@ -1,4 +1,4 @@
-"""bf16 GEMMs by cuBLAS, through CuPy's bindings."""
+"""bf16 and fp16 GEMMs by cuBLAS, through CuPy's bindings."""
 
 from contextlib import suppress
 
@@ -10,11 +10,12 @@ from ninfer_cli.gpu.device import Gemm
 
 # Values of cuBLAS's enumerations.
 AS_STORED, TRANSPOSED = 0, 1
-FP32, BF16 = 0, 14
+FP32, FP16, BF16 = 0, 2, 14
 COMPUTE_FP32 = 68
 DEFAULT_ALGORITHM = -1
 FULL_PRECISION_REDUCTIONS = 16
 
+OPERAND_TYPES = {"bf16": BF16, "fp16": FP16}
 ZERO, ONE = np.zeros(1, np.float32), np.ones(1, np.float32)
 
 
@@ -33,13 +34,14 @@ class Cublas:
 
     def multiply(self, gemm: Gemm) -> None:
         """cuBLAS is column-major, so it sees `y^T = weights x^T`."""
+        operand = OPERAND_TYPES[gemm.operands]
         try:
             self._library.gemmEx(
                 *(self._handle, TRANSPOSED, AS_STORED),
                 *(gemm.rows, gemm.tokens, gemm.columns),
                 ONE.ctypes.data,
-                *(gemm.weights, BF16, gemm.weights_stride),
-                *(gemm.x, BF16, gemm.x_stride),
+                *(gemm.weights, operand, gemm.weights_stride),
+                *(gemm.x, operand, gemm.x_stride),
                 (ONE if gemm.accumulate else ZERO).ctypes.data,
                 *(gemm.y, FP32 if gemm.y_is_fp32 else BF16, gemm.y_stride),
                 *(COMPUTE_FP32, DEFAULT_ALGORITHM),

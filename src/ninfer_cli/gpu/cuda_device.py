@@ -18,7 +18,7 @@ from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.gpu.compile.cache import KernelCache
 from ninfer_cli.gpu.compile.nvrtc import compiler_version
 from ninfer_cli.gpu.compile.toolchain import INSTALL_HINT, check_compiler, check_driver
-from ninfer_cli.gpu.cublas import Cublas
+from ninfer_cli.gpu.cublas import OPERAND_TYPES, Cublas
 from ninfer_cli.gpu.cublas_lt import WORKSPACE_BYTES, CublasLt
 from ninfer_cli.gpu.device import Argument, Bytes, Gemm, Grid, Kernel, Pointer
 from ninfer_cli.gpu.driver import (
@@ -190,7 +190,7 @@ class CudaDevice:
 
     @_on_device
     def gemm(self, gemm: Gemm) -> None:
-        if gemm.operands != "bf16":
+        if gemm.operands not in OPERAND_TYPES:
             self._cublas_lt.multiply(gemm)
             return
         with self._stream:  # CuPy binds the handle to the current stream at every call

@@ -18,7 +18,8 @@ from ninfer_cli.gpu.tiers import TIERS, forced_tier, nearest_tier
 KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
 
 Bytes: TypeAlias = NDArray[np.uint8]
-Operands: TypeAlias = Literal["bf16", "fp8", "int8"]
+Operands: TypeAlias = Literal["bf16", "fp16", "fp8", "int8"]
+OPERAND_BYTES: dict[Operands, int] = {"bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class Gemm:
     """If this is false, `y` is bf16."""
     accumulate: bool
     operands: Operands = "bf16"
-    """int8 operands give an int32 result, and cannot accumulate."""
+    """fp16 operands need an fp32 result. int8 operands give an int32 result, and cannot accumulate."""
     x_scales: Pointer = NULL
     weights_scales: Pointer = NULL
     """The scales are fp32, one for each token and each row. Only fp8 on sm_90 may have them."""

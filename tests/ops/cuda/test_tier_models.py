@@ -13,6 +13,7 @@ pytestmark = pytest.mark.usefixtures("own_settings")
 
 CHUNKS = [2, 60, 1, 1, 8, 8]
 """Decode, and the small-M and large-M GEMMs."""
+CUBLAS_CHUNKS = [len(TOKEN_IDS)]
 FAR_BEYOND_FP16 = 1e7
 OLD_TIERS = [pytest.param(emulated(70), id="70", marks=pytest.mark.slow), pytest.param(emulated(75), id="75")]
 """Volta differs from Turing only in its primitives, which `test_tier_primitives.py` covers in less time."""
@@ -44,4 +45,5 @@ def test_activations_far_beyond_the_range_of_fp16(kind, monkeypatch):
     assert min(stream_peak, swiglu_peak) > FAR_BEYOND_FP16
 
     with kind.runtime(artifact) as runtime:
-        kind.assert_logits(Driver(runtime).logits(TOKEN_IDS, CHUNKS), expected)
+        for chunks in (CHUNKS, CUBLAS_CHUNKS):
+            kind.assert_logits(Driver(runtime).logits(TOKEN_IDS, chunks), expected)

@@ -8,7 +8,7 @@ from ninfer_cli.artifact.quant.transforms import ROTATION_BLOCK
 from ninfer_cli.engine.autotune.trace import Launch
 from ninfer_cli.engine.autotune.workloads import Workload
 from ninfer_cli.evaluate.bench.roofline import short_names
-from ninfer_cli.gpu.device import Gemm, Kernel
+from ninfer_cli.gpu.device import OPERAND_BYTES, Gemm, Kernel
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
 from ninfer_cli.ops.cuda.delta import CHUNK, CHUNK_FACTORS_BYTES, FP16_BYTES, HEAD_SIZE
 from ninfer_cli.ops.cuda.gemm.tiling import ADD_RESIDUAL, STORE_BF16, STORE_FP32, STORE_FP32_NO_NORM, STORE_SWIGLU
@@ -69,7 +69,7 @@ def work_of(steps: Iterable[Launch | Gemm], workload: Workload) -> Iterator[Kern
         elif step.kernel.name == "weights_dequantise":
             dequantised = _shape(step.kernel)
             yield _dequantise(step, dequantised)
-        elif step.kernel.name == "w8a8_weights":
+        elif step.kernel.name == "scaled_weights":
             dequantised = _shape(step.kernel)
             yield KernelWork(_matrix_key(step.kernel.name, dequantised))
         elif step.kernel.name in GEMM_TOKENS_AT:
@@ -114,7 +114,7 @@ def _dequantise(launch: Launch, shape: MatrixShape) -> KernelWork:
 
 def _cublas(gemm: Gemm, shape: MatrixShape) -> KernelWork:
     epilogue, _ = EPILOGUES[ADD_RESIDUAL if gemm.accumulate else STORE_FP32 if gemm.y_is_fp32 else STORE_BF16]
-    operand_bytes = BF16_BYTES if gemm.operands == "bf16" else 1
+    operand_bytes = OPERAND_BYTES[gemm.operands]
     output_bytes = (FP32_BYTES if gemm.y_is_fp32 else BF16_BYTES) * (1 + gemm.accumulate)
     moved = (gemm.tokens + gemm.rows) * gemm.columns * operand_bytes + gemm.tokens * gemm.rows * output_bytes
     key = KernelKey(CUBLAS, (shape.rows, shape.columns), epilogue=epilogue)

@@ -5,16 +5,13 @@
 // Grid: (tokens). A row stays in registers while its largest value is found.
 
 #include "formats/fp4_operands.cuh"
-#include "w8a8/codecs.cuh"
+#include "scaled/codecs.cuh"
 
 constexpr int TILES = WIDTH / TILE_COLUMNS;
 constexpr int ITERS = ceil_div(WIDTH, THREADS * VECTOR);
 constexpr float MAX_CODE = 6.0f;
+constexpr float MAX_VALUE = MAX_CODE * kv::MAX_E4M3;
 constexpr float MIN_BLOCK_SCALE = 0x1p-9f;
-
-struct Fp4Range {
-  static constexpr float MAX_VALUE = MAX_CODE * kv::MAX_E4M3;
-};
 
 using WarpMaxima = u32[THREADS / WARP];
 static_assert(sizeof(WarpMaxima) <= SHARED_BYTES && WIDTH % TILE_COLUMNS == 0);
@@ -44,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     values[i] = column < WIDTH ? Vector::load(input + u64(token) * input_stride + column) : Vector{};
     largest.include(values[i]);
   }
-  const float scale = AbsMax{block_reduce(largest.bits, shared_memory<WarpMaxima>(), Max{})}.scale<Fp4Range>();
+  const float scale = AbsMax{block_reduce(largest.bits, shared_memory<WarpMaxima>(), Max{})}.value() / MAX_VALUE;
 #pragma unroll
   for (int i = 0; i < ITERS; ++i) {
     const int column = (i * THREADS + threadIdx.x) * VECTOR;

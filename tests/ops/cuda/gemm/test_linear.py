@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, Q6, Q8
-from ninfer_cli.ops.cuda.gemm.configs.select import CUBLAS, GemmOperation
+from ninfer_cli.ops.cuda.gemm.configs.select import CUBLAS, FP16_CUBLAS_ABOVE, GemmOperation
 from ninfer_cli.ops.cuda.weights.layout import stack
 from tests.ops.cuda.support.devices import H100, DryDevice
 from tests.ops.cuda.support.layer import Layer, matrices
@@ -26,7 +26,7 @@ def small_layer(device, gated=None, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tier", [80, 89, 90], ids=["int8", "fp8", "fp8 scaled by cuBLAS"])
+@pytest.mark.parametrize("tier", [89, 100, 90], ids=["int8", "fp8", "fp8 scaled by cuBLAS"])
 def test_a_long_prompt_as_w8a8(hardware, tier):
     device = hardware.open()
     device.card = replace(device.card, tier=min(tier, device.card.tier) if hardware.real else tier)
@@ -55,6 +55,18 @@ def test_the_norm_of_huge_tiny_and_empty_residuals(hardware):
     layer = small_layer(hardware.open(), sizes=(1e15, 3e4, 1, 1e-3, 1e-12, 0))
     for tokens in (*[1] * 12, 16, 64, LIBRARY_TOKENS):
         layer.check(tokens)
+
+
+@pytest.mark.slow
+def test_cublas_on_fp16_keeps_the_range_of_bf16(hardware):
+    device = hardware.open(4, 64, capability=75)
+    if device.card.has_bf16:
+        pytest.skip("this card gives cuBLAS bf16")
+    layer = small_layer(device, sizes=(1e15, 3e4, 1, 1e-12, 0))
+    layer.check(FP16_CUBLAS_ABOVE)
+    assert device.gemms == 0
+    layer.check(FP16_CUBLAS_ABOVE + 1)
+    assert device.gemms >= 3
 
 
 def test_gate_and_up_in_different_formats(hardware):
@@ -96,8 +108,6 @@ def test_the_fused_norm_with_split_k(hardware):
 def test_the_mma_kernel_may_read_a_residual_that_cublas_has_read(hardware):
     """So an MoE router may take cuBLAS while its experts do not."""
     device, fused = hardware.open(), matrices(208, (Q4, 48))
-    if not device.card.has_bf16:
-        pytest.skip("a card without bf16 does not call cuBLAS")
     table = {GemmOperation(stack(fused).shape).key: [(64, CUBLAS)]}
     gated = matrices(208, (Q4, 136), (Q4, 136))
     Layer(device, *matrices(136, (Q5, 208)), fused=fused, gated=gated, sizes=(30,), dispatch=table).check(64)
@@ -107,8 +117,6 @@ def test_the_mma_kernel_may_read_a_residual_that_cublas_has_read(hardware):
 def test_a_matrix_that_is_dequantised_in_several_ranges(hardware, monkeypatch):
     monkeypatch.setattr("ninfer_cli.ops.cuda.gemm.launch.DEQUANTISED_BYTES_PER_TOKEN", 48)
     device = hardware.open()
-    if not device.card.has_bf16:
-        pytest.skip("a card without bf16 dequantises nothing")
     layer = small_layer(device)
     layer.check(LIBRARY_TOKENS)
     assert device.gemms > 6

@@ -56,11 +56,9 @@ def test_changing_shapes_run_eagerly_and_a_forgotten_one_is_captured_again(hardw
     assert [run(2) for _ in range(3)] == ["eager", "eager", "captured"]
 
 
-def test_large_m_passes_are_captured_only_where_they_do_not_call_cublas(hardware):
-    device = hardware.open()
-    run = passes_of(device)
-    later = ["eager"] * 2 if device.card.has_bf16 else ["captured", "replayed"]
-    assert [run(LIBRARY_TOKENS) for _ in range(4)] == ["eager", "eager", *later]
+def test_passes_that_call_cublas_are_never_captured(hardware):
+    run = passes_of(hardware.open())
+    assert [run(LIBRARY_TOKENS) for _ in range(4)] == ["eager"] * 4
     assert [run(2) for _ in range(3)] == ["eager", "eager", "captured"]
 
 

@@ -16,6 +16,8 @@ SILU_SLOPE = 1.1
 FP8_ROUNDINGS = 2 * 16**2
 INT8_ROUNDINGS = 2 * 4**2
 """As many roundings to bf16 have the variance of one of each operand. INT8's step is a 32nd of a normal row's size."""
+W8A8_ROUNDINGS = {70: 0, 90: FP8_ROUNDINGS, 100: FP8_ROUNDINGS}
+"""For the tiers whose 8 bits are not INT8."""
 
 
 @dataclass
@@ -67,7 +69,7 @@ class Layer:
         self._down, self._head = down.decode(), head and head.decode()
         self._fused, self._gated = ([parameter.decode() for parameter in group] for group in (fused, gated))
         self._probe = probe = Probe(device, LIBRARY_TOKENS, prefill_a8=prefill_a8, **options)
-        self._library_roundings = 1 + prefill_a8 * (FP8_ROUNDINGS if device.card.tier >= 89 else INT8_ROUNDINGS)
+        self._library_roundings = 1 + prefill_a8 * W8A8_ROUNDINGS.get(device.card.tier, INT8_ROUNDINGS)
         ops = probe.ops
         table, down = ops.matrix(bf16_matrix(table)), ops.matrix(down, role=role)
         fused, gated = fused and ops.matrix(*fused, role=role), gated and ops.gated_matrix(*gated, role=role)
@@ -92,7 +94,7 @@ class Layer:
         gemms = self._probe.device.gemms
         stream, *outputs = self._probe.run(prompt(ids), rows, logits=self._head is not None)
         by_library = self._probe.device.gemms > gemms
-        assert tokens < LIBRARY_TOKENS or by_library == self._probe.device.card.has_bf16
+        assert tokens < LIBRARY_TOKENS or by_library
 
         # The library is given weights that are rounded to bf16. Direct products round nothing but their input.
         roundings = self._library_roundings if by_library else roundings

@@ -19,7 +19,7 @@ from tests.support.backends import backend_config
 OUTPUT_ALIGNMENT = 16
 """Each output of a projection starts at a multiple of this many columns."""
 LIBRARY_TOKENS = 513
-"""A pass of this many tokens goes to cuBLAS on every card that has bf16, unless Hopper has a large matrix."""
+"""A pass of this many tokens goes to cuBLAS on every card, unless Hopper has a large matrix."""
 EDGES = (1, 8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 96, 128, 144, 160, 192, 216, 240, 256, 512)
 """The token counts after which a kernel config may change."""
 

@@ -25,6 +25,14 @@ def as_weights(values, card):
     return np.clip(rounded, -FP16_LARGEST, FP16_LARGEST).astype(np.float16).astype(np.float32)
 
 
+def as_library_weights(values, card):
+    """What cuBLAS is given: bf16, or else fp16 after a power of two has put each row's largest value under 2**15."""
+    if card.has_bf16:
+        return to_bf16(values)
+    _, exponents = np.frexp(np.maximum(np.abs(values).max(axis=1, keepdims=True), 2.0**-100))
+    return np.ldexp(np.ldexp(values, 15 - exponents).astype(np.float16).astype(np.float32), exponents - 15)
+
+
 def underflow(squares):
     """Like `scatter`, when each term's coefficient is off by `FP16_UNDERFLOW`. `squares` is of what they multiply."""
     return DEVIATIONS * FP16_UNDERFLOW * np.sqrt(squares / 3)

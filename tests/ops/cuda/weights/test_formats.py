@@ -9,7 +9,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.cuda.weights import loader
 from tests.ops.cuda.support.devices import DryDevice, card
 from tests.ops.cuda.support.probe import LIBRARY_TOKENS, Probe, prompt
-from tests.ops.cuda.support.rounding import as_weights, to_bf16
+from tests.ops.cuda.support.rounding import as_library_weights, as_weights, to_bf16
 from tests.ops.cuda.support.weights import bf16_matrix, every_code, from_planes, joined, random_matrix
 
 ROWS, COLUMNS = 216, 208
@@ -39,9 +39,10 @@ def assert_read_exactly(device, parameter, expected):
 
     ids = np.arange(LIBRARY_TOKENS) % ROWS
     embedded, projected = probe.run(prompt(ids))
-    assert (device.gemms > 0) == device.card.has_bf16
+    assert device.gemms > 0
     assert_array_equal(embedded, expected[ids])
-    assert_array_equal(projected, to_bf16(columns[ids]))
+    rounded = np.eye(ROWS, COLUMNS, dtype=np.float32) @ as_library_weights(expected, device.card).T
+    assert_array_equal(projected, to_bf16(rounded[ids]))
 
 
 @pytest.mark.parametrize("format", [Q4, Q5, Q6, Q8], ids=lambda format: format.name)

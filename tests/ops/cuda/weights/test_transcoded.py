@@ -20,7 +20,7 @@ from ninfer_cli.ops.cuda.weights.layout import stack, tile_bytes
 from tests.emulator import EmulatedDevice
 from tests.ops.cuda.support.devices import WatchedDevice, card
 from tests.ops.cuda.support.probe import LIBRARY_TOKENS, Probe, prompt
-from tests.ops.cuda.support.rounding import BF16_UNIT, FP32_SLACK, assert_within, to_bf16
+from tests.ops.cuda.support.rounding import BF16_UNIT, FP32_SLACK, as_library_weights, assert_within, to_bf16
 from tests.ops.cuda.support.weights import SPECIAL_SCALES, bf16_matrix, from_planes, joined
 
 ROWS, COLUMNS = 32, 512
@@ -161,7 +161,8 @@ def check(device, chosen, columns=COLUMNS, multiply=()):
             raise AssertionError(f"{format.name}: {error}") from None
     for width in multiply:
         ids = np.arange(width) * 5 % rows
-        assert_array_equal(probe.run(prompt(ids))[1], to_bf16(weights.T[columns - rows + ids]))
+        multiplied = as_library_weights(weights, device.card) if width >= LIBRARY_TOKENS else weights
+        assert_array_equal(probe.run(prompt(ids))[1], to_bf16(multiplied.T[columns - rows + ids]))
 
 
 def test_common_formats(hardware):

@@ -19,6 +19,7 @@ from ninfer_cli.ops.cuda.gemm.configs.select import (
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import WgmmaPlan
 from ninfer_cli.ops.cuda.gemm.cublas import slices
 from ninfer_cli.ops.cuda.gemm.fp4 import multiply_fp4
+from ninfer_cli.ops.cuda.gemm.scaled import FP16, multiply_scaled, w8a8_codec
 from ninfer_cli.ops.cuda.gemm.tiling import (
     ADD_RESIDUAL,
     NO_PREFETCH,
@@ -33,7 +34,6 @@ from ninfer_cli.ops.cuda.gemm.tiling import (
     mma_kernel,
 )
 from ninfer_cli.ops.cuda.gemm.transforms import NO_INT8, Int8Inputs, Transforms
-from ninfer_cli.ops.cuda.gemm.w8a8 import multiply_w8a8
 from ninfer_cli.ops.cuda.gemm.wgmma import WgmmaLauncher
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs
@@ -173,8 +173,8 @@ class GemmLauncher:
             return output.with_swizzled(swizzled)
         elif plan:
             self._mma_store(hidden, matrix, plan, target)
-        elif matrix.w8a8 or matrix.fp4:
-            self._low_precision(self.scaled(hidden), matrix, target)
+        elif matrix.w8a8 or matrix.fp4 or not self._workspace.card.has_bf16:
+            self._cublas(self.scaled(hidden), matrix, target)
         else:
             normed = self.transforms.apply(matrix.transform, self.scaled(hidden))
             for part in slices(matrix, self._dequantised_bytes):
@@ -290,19 +290,18 @@ class GemmLauncher:
                 return next_plan.prefetch(following.buffer.pointer, PREFETCH_BYTES, past_pipeline=False)
         return NO_PREFETCH
 
-    def _low_precision(self, rows: Rows, matrix: Matrix, target: GemmOutput) -> None:
-        rows = self.transforms.apply(matrix.transform, rows)
-        if matrix.fp4:
-            multiply_fp4(self._workspace, rows, matrix, target)
-        else:
-            multiply_w8a8(self._workspace, rows, matrix, target, self._dequantised_bytes)
-
     def _cublas(self, rows: Rows, matrix: Matrix, target: GemmOutput) -> None:
-        fp32, add = target.epilogue != STORE_BF16, target.epilogue == ADD_RESIDUAL
-        if (matrix.w8a8 or matrix.fp4) and (add or not fp32):  # Logits and routers keep their precision.
-            self._low_precision(rows, matrix, target)
-            return
-        rows = self.transforms.apply(matrix.transform, rows)
-        for part in slices(matrix, self._dequantised_bytes):
-            first = target.pointer + part.first_row * target.value_bytes
-            part.multiply(self._workspace, rows, first, target.stride, fp32, add)
+        """Multiplies at large M. With bf16 operands there is no SwiGLU epilogue."""
+        workspace, rows = self._workspace, self.transforms.apply(matrix.transform, rows)
+        fp32, add = target.value_bytes == FP32_BYTES, target.epilogue == ADD_RESIDUAL
+        may_quantise = add or not fp32  # Logits and routers keep their precision.
+        if matrix.fp4 and may_quantise:
+            multiply_fp4(workspace, rows, matrix, target)
+        elif matrix.w8a8 and may_quantise and (codec := w8a8_codec(workspace.card)):
+            multiply_scaled(workspace, codec, rows, matrix, target, self._dequantised_bytes)
+        elif not workspace.card.has_bf16:
+            multiply_scaled(workspace, FP16, rows, matrix, target, self._dequantised_bytes)
+        else:
+            for part in slices(matrix, self._dequantised_bytes):
+                first = target.pointer + part.first_row * target.value_bytes
+                part.multiply(workspace, rows, first, target.stride, fp32, add)

@@ -29,10 +29,10 @@ class Scratch(Enum):
     SPLIT_K_SUMS = "The partial sums of a split-K GEMM."
     SPLIT_K_COUNTERS = "The blocks that have arrived at each split-K reduction. The kernel resets them to zero."
     INT8_INPUTS = "The input of a GEMM that multiplies integer codes."
-    QUANTISED_INPUTS = "The input of a W8A8 or FP4 GEMM."
+    QUANTISED_INPUTS = "The input of a scaled or FP4 GEMM."
     TOKEN_SCALES = "The scales of QUANTISED_INPUTS."
-    ROW_SCALES = "The weights' scales in a W8A8 or FP4 GEMM."
-    W8A8_SUMS = "The unscaled output of a W8A8 GEMM."
+    ROW_SCALES = "The weights' scales in a scaled or FP4 GEMM."
+    UNSCALED_SUMS = "What cuBLAS returns in a scaled GEMM."
 
     # Attention, DeltaNet and MoE. Unless stated, until the layer returns.
     ATTENTION_PARTIALS = "Attention's results for each split of the keys."

@@ -22,8 +22,10 @@ M_SUB_BUCKETS = tuple(
 CUBLAS = "cublas"
 CUBLAS_FROM, CUBLAS_ABOVE = 64, 256
 """Dequantise + cuBLAS is a candidate from the first of these buckets on, and the default above the second."""
+FP16_CUBLAS_ABOVE = 64
+"""Without bf16 it is the default sooner, as `gemm/mma.cu` then has no asynchronous copies and scales every tile."""
 LAST_MMA_BUCKET = 512
-"""The last bucket with `gemm/mma.cu` among its candidates, on a card that can call cuBLAS."""
+"""The last bucket with `gemm/mma.cu` among its candidates."""
 WGMMA_FROM = 48
 """The first bucket in which `gemm/wgmma.cu` replaces `gemm/mma.cu`, where the card and the matrix suit it."""
 MAX_CANDIDATES, MAX_WGMMA_CANDIDATES = 10, 8
@@ -45,12 +47,13 @@ class GemmOperation:
         return f"{'swiglu' if self.shape.paired else 'project'}/{self.shape.columns}/{rows}"
 
     def candidates(self, card: Card, bucket: int) -> dict[str, GemmPlan]:
-        cublas = {CUBLAS: None} if bucket >= CUBLAS_FROM and card.has_bf16 else {}
+        cublas = {CUBLAS: None} if bucket >= CUBLAS_FROM else {}
         wgmma = _wgmma_candidates(card, self.shape, bucket) if bucket < LAST_BUCKET else {}
         if wgmma and bucket >= WGMMA_FROM:
             return {**wgmma, **cublas}
-        mma = _mma_candidates(card, self.shape, bucket) if bucket <= LAST_MMA_BUCKET or not card.has_bf16 else {}
-        return {**cublas, **mma} if bucket > CUBLAS_ABOVE else {**mma, **cublas, **wgmma}
+        mma = _mma_candidates(card, self.shape, bucket) if bucket <= LAST_MMA_BUCKET else {}
+        cublas_first = bucket > (CUBLAS_ABOVE if card.has_bf16 else FP16_CUBLAS_ABOVE)
+        return {**cublas, **mma} if cublas_first else {**mma, **cublas, **wgmma}
 
 
 @cache

@@ -1,9 +1,9 @@
-// Quantises activations to 8 bits, with a scale for each token.
+// Converts activations to the operands of a scaled GEMM, with a scale for each token.
 //
 // Parameters: WIDTH, Codec.
 // Grid: (tokens). A row stays in registers while its largest value is found. It is padded to whole tiles.
 
-#include "w8a8/codecs.cuh"
+#include "scaled/codecs.cuh"
 
 constexpr int STRIDE = ceil_div(WIDTH, TILE_COLUMNS) * TILE_COLUMNS;
 constexpr int ITERS = ceil_div(STRIDE, THREADS * VECTOR);
@@ -12,7 +12,7 @@ using WarpMaxima = u32[THREADS / WARP];
 static_assert(sizeof(WarpMaxima) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    w8a8_inputs(const bf16* input, int input_stride, u8* codes, float* scales) {
+    scaled_inputs(const bf16* input, int input_stride, Codec::Code* codes, float* scales) {
   pdl_launch_dependents();
   pdl_wait();
   const u64 token = blockIdx.x;
@@ -28,12 +28,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     values[i] = Codec::prepare(values[i]);
     largest.include(values[i]);
   }
-  const float scale = AbsMax{block_reduce(largest.bits, shared_memory<WarpMaxima>(), Max{})}.scale<Codec>();
+  const float scale = Codec::scale(AbsMax{block_reduce(largest.bits, shared_memory<WarpMaxima>(), Max{})}.value());
 #pragma unroll
   for (int i = 0; i < ITERS; ++i) {
     const int column = (i * THREADS + threadIdx.x) * VECTOR;
     if (column < STRIDE) {
-      store_codes<Codec>(codes + token * STRIDE + column, values[i] * fast_reciprocal(scale));
+      Codec::store(codes + token * STRIDE + column, values[i] * fast_reciprocal(scale));
     }
   }
   if (threadIdx.x == 0) {

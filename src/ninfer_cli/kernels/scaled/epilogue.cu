@@ -1,9 +1,9 @@
-// Applies the per-token and per-row scales to the output of a W8A8 GEMM, and then the epilogue.
+// Applies the per-token and per-row scales to the output of a scaled GEMM, and then the epilogue.
 //
-// Parameters: Codec, Epilogue (StoreBf16, StoreSwiglu or AddResidual, which here only adds).
-// Grid: (output width / (THREADS * VECTOR), tokens).
+// Parameters: Codec, Epilogue (any of gemm/epilogues.cuh; AddResidual here only adds).
+// Grid: (tokens, output width / (THREADS * VECTOR)).
 
-#include "w8a8/codecs.cuh"
+#include "scaled/codecs.cuh"
 
 struct ScaledSums {
   const Codec::Sum* sums;
@@ -19,28 +19,28 @@ __device__ inline void finish(StoreBf16, const ScaledSums& sums, int column, voi
   sums.from(column).store(static_cast<bf16*>(output) + at);
 }
 
+template <class StoreAnyFp32>
+__device__ inline void finish(StoreAnyFp32, const ScaledSums& sums, int column, void* output, u64 at) {
+  sums.from(column).store(static_cast<float*>(output) + at);
+}
+
 __device__ inline void finish(StoreSwiglu, const ScaledSums& sums, int column, void* output, u64 at) {
   const Vector gates = sums.from(SIDES * column).map([](float x) { return silu(x); });
   (gates * sums.from(SIDES * column + SIDE_ROWS)).store(static_cast<bf16*>(output) + at);
 }
 
 __device__ inline void finish(AddResidual, const ScaledSums& sums, int column, void* output, u64 at) {
-  const Vector added = sums.from(column);
-  Vector total = Vector::load(static_cast<float*>(output) + at);
-#pragma unroll
-  for (int i = 0; i < VECTOR; ++i) {
-    total.at[i] += added.at[i];
-  }
-  total.store(static_cast<float*>(output) + at);
+  float* residual = static_cast<float*>(output) + at;
+  (Vector::load(residual) + sums.from(column)).store(residual);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    w8a8_epilogue(const Codec::Sum* sums, int rows, const float* row_scales, const float* token_scales, int width,
+    scaled_epilogue(const Codec::Sum* sums, int rows, const float* row_scales, const float* token_scales, int width,
                   void* output, int output_stride) {
   pdl_launch_dependents();
   pdl_wait();
-  const u64 token = blockIdx.y;
-  const int column = (blockIdx.x * THREADS + threadIdx.x) * VECTOR;
+  const u64 token = blockIdx.x;
+  const int column = (blockIdx.y * THREADS + threadIdx.x) * VECTOR;
   if (column < width) {
     finish(Epilogue{}, {sums + token * rows, row_scales, token_scales[token]}, column, output,
            token * output_stride + column);

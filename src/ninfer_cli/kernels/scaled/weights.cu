@@ -1,9 +1,9 @@
-// Requantises strips of a matrix to row-major 8-bit operands, with a scale for each row.
+// Converts strips of a matrix to the row-major operands of a scaled GEMM, with a scale for each row.
 //
 // Parameters: Weights, Codec.
 // Grid: (strips). A block decodes its strip twice: to find the rows' largest values, and then to encode them.
 
-#include "w8a8/codecs.cuh"
+#include "scaled/codecs.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 constexpr int STRIDE = Weights::STRIP_TILES * TILE_COLUMNS;
@@ -31,7 +31,7 @@ __device__ inline void for_runs(const u8* weights, int strip, Visit visit) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    w8a8_weights(const u8* weights, int first_strip, u8* codes, float* row_scales) {
+    scaled_weights(const u8* weights, int first_strip, Codec::Code* codes, float* row_scales) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const int strip = first_strip + blockIdx.x;
@@ -55,13 +55,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int warp = 0; warp < WARPS; ++warp) {
       largest[side].bits = max(largest[side].bits, shared.largest[warp][side * SIDE_ROWS + g]);
     }
-    const float scale = largest[side].scale<Codec>();
+    const float scale = Codec::scale(largest[side].value());
     inverses[side] = fast_reciprocal(scale);
     if (threadIdx.x == g * ROW_LANES) {
       row_scales[row + side * SIDE_ROWS] = scale;
     }
   }
   for_runs(weights, strip, [&](int side, int column, const Vector& values) {
-    store_codes<Codec>(codes + (row + side * SIDE_ROWS) * STRIDE + column, values * inverses[side]);
+    Codec::store(codes + (row + side * SIDE_ROWS) * STRIDE + column, values * inverses[side]);
   });
 }
