@@ -15,6 +15,7 @@ from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.batch import MAX_DRAFTS
 from ninfer_cli.ops.config import KV_DTYPES, BackendConfig
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
+from ninfer_cli.ops.cuda.gemm.scaled import INT8, w8a8_codec
 from ninfer_cli.ops.cuda.gemm.transforms import PERMUTE
 from ninfer_cli.ops.cuda.peaks import measure_peaks
 from ninfer_cli.ops.cuda.weights.decoders import DECODERS
@@ -87,6 +88,7 @@ def other_kernels(capability):
     start(random_artifact(artifact_config(CHECKPOINTS["qwen2"])), tokenizer_size=300)
     start(synthetic_artifact("bonsai2-27b", layers=1), 2048, prefill_a8=True, gdn_state_fp16=True)
     start(synthetic_artifact("qwen38-27b", layers=1), mlp_a8_decode=True)
+    start(smollm2("q4"), 2048, 49_152, prefill_a8=True)
     start(smollm2("q4"), mlp_a8_decode=True, tokenizer_size=49_152)
     for name in ("qwen38-27b-gguf", "qwen38-27b-nvfp4"):
         start(synthetic_artifact(name, layers=1))
@@ -116,11 +118,13 @@ def features(kernel):
     codecs = [(kernel.name, name) for name, codec in CODECS.items() if codec.parameter in source]
     integers = [("integers", bits) for bits in re.findall(r"Segment<\S+(?:, \d+){4}, ([1-8])>", source)]
     values = dict(kernel.parameters)
+    operands = [(kernel.name, values["Codec"])] if "Codec" in values else []
     halved = (values.get("TILE_M"), values.get("BLOCKS_PER_SM")) == (32, 2)
     tight = ["tight"] if halved and "T2," in source and not integers else []
     return {
         kernel.name,
         *codecs,
+        *operands,
         *integers,
         *tight,
         *((kernel.name, name, values[name]) for name in SWITCHES if name in values),
@@ -136,6 +140,7 @@ def covering_set(capability):
             chosen.setdefault(feature, kernel)
     unused = set() if CARDS[capability].has_bf16 else AMPERE_ROUTE
     unused = unused if capability == 90 else unused | HOPPER_ROUTE
+    unused = unused if w8a8_codec(CARDS[capability]) is INT8 else unused | {"scaled_smooth"}
     unused = unused if capability == 120 else unused | FP4_ROUTE
     assert (
         chosen.keys()

@@ -2,7 +2,8 @@
 //
 //   Code               the type of an operand
 //   Sum, load(sums)    the type of cuBLAS's output, and eight of those
-//   prepare(x)         an orthogonal map of each 32 columns, which four neighbouring lanes hold, for both operands
+//   SMOOTHED           whether activations are divided by a factor for each column, and weights multiplied by it
+//   prepare(x)         then an orthogonal map of each 32 columns, which four neighbouring lanes hold, for both operands
 //   scale(largest)     what a row with this largest magnitude is divided by
 //   store(codes, x)    rounds eight scaled values
 #pragma once
@@ -25,6 +26,7 @@ __device__ inline void store_bytes(u8* codes, const Vector& x, Encode encode) {
 struct Fp16Operands {
   using Code = u16;
   using Sum = float;
+  static constexpr bool SMOOTHED = false;
 
   __device__ static Vector load(const Sum* sums) {
     return Vector::load(sums);
@@ -48,6 +50,7 @@ struct Fp16Operands {
 struct Fp8Operands {
   using Code = u8;
   using Sum = bf16;
+  static constexpr bool SMOOTHED = false;
 
   __device__ static Vector load(const Sum* sums) {
     return Vector::load(sums);
@@ -69,10 +72,12 @@ struct Fp8Operands {
   }
 };
 
-// Uniform quantisation is too coarse beside an outlier, so a Hadamard rotation spreads each over its neighbours.
+// Uniform quantisation is too coarse beside an outlier. Smoothing shrinks the columns that always hold one, and a
+// Hadamard rotation spreads any other over its neighbours.
 struct Int8Operands {
   using Code = u8;
   using Sum = int;
+  static constexpr bool SMOOTHED = true;
 
   __device__ static Vector load(const Sum* sums) {
     const Vector bits = Vector::load(reinterpret_cast<const float*>(sums));

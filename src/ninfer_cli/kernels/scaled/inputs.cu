@@ -12,7 +12,7 @@ using WarpMaxima = u32[THREADS / WARP];
 static_assert(sizeof(WarpMaxima) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    scaled_inputs(const bf16* input, int input_stride, Codec::Code* codes, float* scales) {
+    scaled_inputs(const bf16* input, int input_stride, const bf16* factors, Codec::Code* codes, float* scales) {
   pdl_launch_dependents();
   pdl_wait();
   const u64 token = blockIdx.x;
@@ -25,6 +25,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   AbsMax largest = {};
 #pragma unroll
   for (int i = 0; i < ITERS; ++i) {
+    const int column = (i * THREADS + threadIdx.x) * VECTOR;
+    if (Codec::SMOOTHED && column < WIDTH) {
+      values[i] = values[i] * Vector::load(factors + column).map([](float x) { return fast_reciprocal(x); });
+    }
     values[i] = Codec::prepare(values[i]);
     largest.include(values[i]);
   }

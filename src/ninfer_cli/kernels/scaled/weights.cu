@@ -15,29 +15,34 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // Calls visit(side, column, values) for each of the lane's runs in the warp's tiles.
 template <class Visit>
-__device__ inline void for_runs(const u8* weights, int strip, Visit visit) {
+__device__ inline void for_runs(const u8* weights, int strip, const bf16* factors, Visit visit) {
   Weights::with_slice(weights, strip, [&](auto segment, MatrixSlice slice) {
     using Format = typename decltype(segment)::Format;
 #pragma unroll 2
     for (int tile = warp_index(); tile < Weights::STRIP_TILES; tile += WARPS) {
       const Tile decoded = TileRange<Format>::decode(slice.bytes, tile, lane_index());
 #pragma unroll
-      for (int i = 0; i < SIDES * HALVES; ++i) {
-        const int column = tile * TILE_COLUMNS + i % HALVES * HALF_COLUMNS + lane_index() % ROW_LANES * VECTOR;
-        visit(i / HALVES, column, Codec::prepare(decoded.weights(i % HALVES, i / HALVES)));
+      for (int half = 0; half < HALVES; ++half) {
+        const int column = tile * TILE_COLUMNS + half * HALF_COLUMNS + lane_index() % ROW_LANES * VECTOR;
+        const Vector smoothing = Codec::SMOOTHED ? Vector::load(factors + column) : Vector{};
+#pragma unroll
+        for (int side = 0; side < SIDES; ++side) {
+          const Vector values = decoded.weights(half, side);
+          visit(side, column, Codec::prepare(Codec::SMOOTHED ? values * smoothing : values));
+        }
       }
     }
   });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    scaled_weights(const u8* weights, int first_strip, Codec::Code* codes, float* row_scales) {
+    scaled_weights(const u8* weights, int first_strip, const bf16* factors, Codec::Code* codes, float* row_scales) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const int strip = first_strip + blockIdx.x;
   const int g = lane_index() / ROW_LANES;
   AbsMax largest[SIDES] = {};
-  for_runs(weights, strip, [&](int side, int, const Vector& values) { largest[side].include(values); });
+  for_runs(weights, strip, factors, [&](int side, int, const Vector& values) { largest[side].include(values); });
 #pragma unroll
   for (int side = 0; side < SIDES; ++side) {
     const u32 bits = warp_reduce<ROW_LANES>(largest[side].bits, Max{});
@@ -61,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       row_scales[row + side * SIDE_ROWS] = scale;
     }
   }
-  for_runs(weights, strip, [&](int side, int column, const Vector& values) {
+  for_runs(weights, strip, factors, [&](int side, int column, const Vector& values) {
     Codec::store(codes + (row + side * SIDE_ROWS) * STRIDE + column, values * inverses[side]);
   });
 }

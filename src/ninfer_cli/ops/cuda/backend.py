@@ -15,6 +15,7 @@ from ninfer_cli.ops.batch import Batch, Logprobs, Sampling, Span
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.drafting import CudaDraftOps
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
+from ninfer_cli.ops.cuda.gemm.smoothing import sample_span
 from ninfer_cli.ops.cuda.head import OutputHead
 from ninfer_cli.ops.cuda.offload.offloader import CudaOffloader
 from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable
@@ -85,6 +86,7 @@ class CudaBackend:
             stage.start(pages, progress, host_pages)
         self.head.start()
         self._offloader.start()
+        self._find_smoothing()
 
     def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int] = (), tokens: Sequence[int] = ()) -> None:
         self._last.staging.samplings[slot] = sampling
@@ -184,6 +186,17 @@ class CudaBackend:
                 stage.device.mark()()
         for stage in self.stages:
             stage.close()
+
+    def _find_smoothing(self) -> None:
+        smoothings = [stage.ops.gemms.smoothing for stage in self.stages]
+        if not any(smoothing.is_used for smoothing in smoothings):
+            return
+        batch = [sample_span(self._last.workspace.config)]
+        with ExitStack() as observing:
+            for smoothing in smoothings:
+                observing.enter_context(smoothing.observing())
+            self._last.forward(*self._queue_earlier(batch, PassShape.of(batch)))
+        self._last.staging.receive(NULL, 0)()
 
     def _memory(self) -> MemoryPlan:
         if not self.earlier:

@@ -68,7 +68,9 @@ class Layer:
         self._factor = random.uniform(0.5, 2, width).astype(np.float32)
         self._down, self._head = down.decode(), head and head.decode()
         self._fused, self._gated = ([parameter.decode() for parameter in group] for group in (fused, gated))
-        self._probe = probe = Probe(device, LIBRARY_TOKENS, prefill_a8=prefill_a8, **options)
+        self._probe = probe = Probe(
+            device, LIBRARY_TOKENS, tokenizer_size=VOCABULARY if prefill_a8 else 1, prefill_a8=prefill_a8, **options
+        )
         self._library_roundings = 1 + prefill_a8 * W8A8_ROUNDINGS.get(device.card.tier, INT8_ROUNDINGS)
         ops = probe.ops
         table, down = ops.matrix(bf16_matrix(table)), ops.matrix(down, role=role)

@@ -70,13 +70,16 @@ class Probe:
         return self._kept
 
     def feed(self, hidden, *widths):
-        """The arrays given to `run`, as one projection would have left them, but with NaN between."""
+        """The arrays given to `run`, as one projection would have left them, but with NaN between.
+
+        A pass that the backend makes while it starts is fed ones.
+        """
         tokens = hidden.normed.tokens
         *starts, stride = np.cumsum([0, *(round_up(width, OUTPUT_ALIGNMENT) for width in widths)]).tolist()
         pointer = NULL
-        if self._inputs is not None:
+        if not self.ops.workspace.in_dry_run:
             rows = np.full((tokens, stride), np.nan, bfloat16)
-            for start, width, values in zip(starts, widths, self._inputs, strict=True):
+            for start, width, values in zip(starts, widths, self._inputs or [1] * len(widths), strict=True):
                 rows[:, start : start + width] = values
             pointer = put(self.device, rows)
         return [Rows(pointer + 2 * start, tokens, width, stride) for start, width in zip(starts, widths, strict=True)]

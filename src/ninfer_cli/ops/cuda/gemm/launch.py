@@ -20,6 +20,7 @@ from ninfer_cli.ops.cuda.gemm.configs.wgmma import WgmmaPlan
 from ninfer_cli.ops.cuda.gemm.cublas import slices
 from ninfer_cli.ops.cuda.gemm.fp4 import multiply_fp4
 from ninfer_cli.ops.cuda.gemm.scaled import FP16, multiply_scaled, w8a8_codec
+from ninfer_cli.ops.cuda.gemm.smoothing import Smoothing
 from ninfer_cli.ops.cuda.gemm.tiling import (
     ADD_RESIDUAL,
     NO_PREFETCH,
@@ -98,6 +99,7 @@ class GemmLauncher:
         """The two sets say how dry runs have used matrices."""
         self._wgmma = WgmmaLauncher(workspace)
         self.transforms = Transforms(workspace)
+        self.smoothing = Smoothing(workspace)
         self._dequantised_bytes = min(workspace.config.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN, MAX_DEQUANTISED_BYTES)
 
     def embed(self, inputs: Inputs, upcoming: Pointer, table: Matrix, norm: Norm) -> Hidden:
@@ -249,8 +251,8 @@ class GemmLauncher:
             self._previous = matrix
             self.multiplied.add(matrix)
         plan = self._dispatcher.pick(GemmOperation(matrix.shape), tokens)
-        if isinstance(plan, WgmmaPlan) and matrix.w8a8 and tokens > CUBLAS_ABOVE:
-            return None  # The wgmma kernel has no W8A8 variant.
+        if matrix.w8a8 and tokens > CUBLAS_ABOVE:
+            return None  # The config was chosen against 16-bit cuBLAS.
         return plan and shrink_tile_m(self._workspace.card, plan, self._dispatcher.round_up(tokens, M_SUB_BUCKETS))
 
     def _mma_store(self, hidden: Hidden, matrix: Matrix, plan: MmaPlan, target: GemmOutput) -> None:
@@ -263,6 +265,7 @@ class GemmLauncher:
             plan = with_int8(workspace.card, plan, self._dispatcher.round_up(rows.tokens, M_SUB_BUCKETS))
             codes = self._int8_buffer(plan, rows.tokens)
         rows = self.transforms.apply(matrix.transform, rows, codes)
+        self.smoothing.observe(rows, matrix)
         split_k, blocks_m = plan.config.split_k, ceil_div(rows.tokens, plan.config.tile_m)
         sums = counters = NULL
         if split_k > 1:
@@ -293,14 +296,15 @@ class GemmLauncher:
     def _cublas(self, rows: Rows, matrix: Matrix, target: GemmOutput) -> None:
         """Multiplies at large M. With bf16 operands there is no SwiGLU epilogue."""
         workspace, rows = self._workspace, self.transforms.apply(matrix.transform, rows)
+        self.smoothing.observe(rows, matrix)
         fp32, add = target.value_bytes == FP32_BYTES, target.epilogue == ADD_RESIDUAL
         may_quantise = add or not fp32  # Logits and routers keep their precision.
         if matrix.fp4 and may_quantise:
             multiply_fp4(workspace, rows, matrix, target)
         elif matrix.w8a8 and may_quantise and (codec := w8a8_codec(workspace.card)):
-            multiply_scaled(workspace, codec, rows, matrix, target, self._dequantised_bytes)
+            multiply_scaled(workspace, self.smoothing, codec, rows, matrix, target, self._dequantised_bytes)
         elif not workspace.card.has_bf16:
-            multiply_scaled(workspace, FP16, rows, matrix, target, self._dequantised_bytes)
+            multiply_scaled(workspace, self.smoothing, FP16, rows, matrix, target, self._dequantised_bytes)
         else:
             for part in slices(matrix, self._dequantised_bytes):
                 first = target.pointer + part.first_row * target.value_bytes

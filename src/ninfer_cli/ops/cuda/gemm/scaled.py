@@ -5,9 +5,10 @@ See `kernels/scaled/codecs.cuh`.
 
 from dataclasses import dataclass, replace
 
-from ninfer_cli.gpu.device import OPERAND_BYTES, Card, Gemm, Kernel, Operands
+from ninfer_cli.gpu.device import NULL, OPERAND_BYTES, Card, Gemm, Kernel, Operands
 from ninfer_cli.gpu.tiers import HOPPER, VOLTA
 from ninfer_cli.ops.cuda.gemm.cublas import even_slices
+from ninfer_cli.ops.cuda.gemm.smoothing import Smoothing
 from ninfer_cli.ops.cuda.gemm.tiling import GemmOutput
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
@@ -39,16 +40,23 @@ def w8a8_codec(card: Card) -> Codec | None:
 
 
 def multiply_scaled(
-    workspace: Workspace, codec: Codec, x: Rows, matrix: Matrix, target: GemmOutput, max_bytes: int
+    workspace: Workspace,
+    smoothing: Smoothing,
+    codec: Codec,
+    x: Rows,
+    matrix: Matrix,
+    target: GemmOutput,
+    max_bytes: int,
 ) -> None:
     """`max_bytes` limits the converted weights that exist at one time."""
     shape, tokens = matrix.shape, x.tokens
     columns = shape.strip_tiles * TILE_COLUMNS
     row_bytes = columns * OPERAND_BYTES[codec.operands]
+    factors = smoothing.factors(matrix) if codec is INT8 else NULL
     inputs = workspace.scratch(Scratch.QUANTISED_INPUTS, tokens * row_bytes)
     token_scales = workspace.scratch(Scratch.TOKEN_SCALES, tokens * FP32_BYTES)
     kernel = Kernel.of("scaled/inputs", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=shape.columns, Codec=codec.struct)
-    workspace.launch(kernel, (tokens, 1, 1), x.pointer, x.stride, inputs, token_scales)
+    workspace.launch(kernel, (tokens, 1, 1), x.pointer, x.stride, factors, inputs, token_scales)
 
     shared_bytes = WEIGHT_THREADS // WARP * TILE_ROWS * FP32_BYTES
     convert = Kernel.of("scaled/weights", WEIGHT_THREADS, shared_bytes, Weights=shape.type_name, Codec=codec.struct)
@@ -57,7 +65,7 @@ def multiply_scaled(
     for part in even_slices(matrix, min(max_bytes // row_bytes, token_sum_bytes // codec.sum_bytes) // TILE_ROWS):
         weights = workspace.scratch(Scratch.TRANSIENT, part.rows * row_bytes)
         row_scales = workspace.scratch(Scratch.ROW_SCALES, part.rows * FP32_BYTES)
-        workspace.launch(convert, (part.strips, 1, 1), matrix.buffer.pointer, part.first, weights, row_scales)
+        workspace.launch(convert, (part.strips, 1, 1), matrix.buffer.pointer, part.first, factors, weights, row_scales)
 
         width = part.rows // rows_per_value
         output = target.pointer + part.first_row // rows_per_value * target.value_bytes
