@@ -18,7 +18,6 @@ from ninfer_cli.artifact.quant.transforms import TRANSFORMS, Rotation, Transform
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.validate import Fields, MalformedError, quoted
 
-A8_POLICIES = ("AllowA8", "AllowA4")
 IGNORABLE_AUXILIARIES = frozenset({"activation_input_divisor"})
 """These auxiliaries only calibrate quantised activations. Ignoring any other gives wrong results."""
 SUPPORTED_AUXILIARIES = IGNORABLE_AUXILIARIES | set(TRANSFORMS)
@@ -34,8 +33,7 @@ class Artifact:
         self.directory = directory
         self.store = store
         self._auxiliaries: dict[str, list[tuple[str, Binding]]] = {}
-        strict = {use.parameter for use in directory.uses if use.policy not in A8_POLICIES}
-        self._allow_a8 = {use.parameter for use in directory.uses} - strict
+        self._allow_a8 = _a8_permissions(directory, stated=not isinstance(store, GgufStore))
         for use in directory.uses:
             for role, binding in use.auxiliaries.items():
                 if role not in IGNORABLE_AUXILIARIES:
@@ -77,6 +75,11 @@ class Artifact:
         return tuple(self.directory.components)
 
     @property
+    def leaves_a8_open(self) -> bool:
+        """Whether it has a matrix for which it neither permits nor forbids 8-bit activations."""
+        return None in self._allow_a8.values()
+
+    @property
     def left_out(self) -> Mapping[str, str]:
         """Why a GGUF model's drafter or tower cannot be used although a file offers one, by component."""
         return self.store.left_out if isinstance(self.store, GgufStore) else {}
@@ -112,7 +115,7 @@ class Artifact:
         if name == EMBEDDING and all(part.tensor.format.name in TERNARY_FORMATS for part in parts):
             of_head = self._transform(HEAD, shape)
             return Parameter(name, shape, parts, of_head if isinstance(of_head, Rotation) else None)
-        return Parameter(name, shape, parts, self._transform(name, shape), name in self._allow_a8)
+        return Parameter(name, shape, parts, self._transform(name, shape), self._allow_a8.get(name, False))
 
     def _transform(self, name: str, shape: tuple[int, ...]) -> Transform | None:
         """Return the input transform that a matrix's uses ask for. They must all agree."""
@@ -177,3 +180,11 @@ def _merged(runs: Sequence[ValueRange]) -> list[ValueRange]:
         else:
             merged.append(run)
     return merged
+
+
+def _a8_permissions(directory: Directory, stated: bool) -> dict[str, bool | None]:
+    """Return each matrix's `Parameter.allows_a8`. A GGUF file has no policies, so its directory's are not `stated`."""
+    policies: dict[str, set[str | None]] = {}
+    for use in directory.uses:
+        policies.setdefault(use.parameter, set()).add(use.policy if stated else None)
+    return {name: False if "A16Only" in own else None if None in own else True for name, own in policies.items()}

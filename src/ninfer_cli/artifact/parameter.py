@@ -136,8 +136,8 @@ class Parameter:
     parts: tuple[TensorPart, ...]
     transform: Transform | None = None
     """The transform that the input needs before the stored values multiply it."""
-    allows_a8: bool = field(default=False, compare=False)
-    """Whether all its uses permit 8-bit activations."""
+    allows_a8: bool | None = field(default=False, compare=False)
+    """Whether all its uses permit 8-bit activations. None if the file neither permits nor forbids them."""
 
     @property
     def stored(self) -> "Parameter":

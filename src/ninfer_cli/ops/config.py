@@ -22,7 +22,7 @@ class Numerics:
     rope_yarn_factor: float = 1.0
     """A value above 1 is YaRN's factor at any context."""
     prefill_a8: bool | None = None
-    """Whether large-M GEMMs run as W8A8. None leaves it to each parameter's `allows_a8`."""
+    """Whether large-M GEMMs run as W8A8. None leaves it to `Parameter.allows_a8`, then to `fast_int8`."""
     mlp_a8_decode: bool = False
     """Whether a dense MLP takes 8-bit activations in passes of over 16 tokens that are too small for cuBLAS."""
     prefill_a4: bool = False
@@ -81,6 +81,8 @@ class BackendConfig:
     """Whether routed experts live in host memory, behind a cache on the GPU."""
     drafter: str | None = None
     """The kind of drafter that the last stage will hold."""
+    fast_int8: bool = False
+    """Whether W8A8 is so fast on these cards that it is used where neither `numerics` nor the file decides."""
 
     @property
     def verified_tokens(self) -> int:

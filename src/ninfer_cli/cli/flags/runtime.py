@@ -93,7 +93,7 @@ class NumericFlags:
         float, option("--rope-yarn-factor", "X", "YaRN at this factor, 1 to 4, for any context.")
     ] = 1.0
     prefill_a8: Annotated[
-        bool | None, switch("prefill-a8", "Prefill long prompts as W8A8. By default, where the file allows it.")
+        bool | None, switch("prefill-a8", "Prefill at 8 bits. By default, if the file allows it or the card gains.")
     ] = None
     prefill_a4: Annotated[
         bool, switch("prefill-a4", "Prefill long prompts as W4A4, for NVFP4 weights on sm_120. Untried on one.")

@@ -58,6 +58,8 @@ class BackendFactory:
     """The default headroom in bytes, where a desktop or the system uses the same memory."""
     integrated: bool = False
     """Whether it is a GPU whose memory is the host's."""
+    fast_int8: bool = False
+    """See `BackendConfig.fast_int8`."""
     free_host_bytes: int = field(default_factory=lambda: free_host_bytes())
 
 
@@ -87,6 +89,7 @@ def gpu_factory(
     options: RuntimeOptions, artifact: Artifact, progress: Progress, open_device: Callable[[int], Device] | None = None
 ) -> BackendFactory:
     """`open_device` takes a GPU's index, and by default opens the real one."""
+    from ninfer_cli.engine.load.int8 import has_fast_int8
     from ninfer_cli.engine.load.layer_split import split_layers
     from ninfer_cli.gpu.cuda_device import CudaDevice
     from ninfer_cli.ops.cuda.gemm.fp4 import has_fp4
@@ -101,6 +104,10 @@ def gpu_factory(
             tokens = _max_pass_tokens(options)
             for gpu, device in dict(zip(gpus, devices, strict=True)).items():
                 tables[gpu] = startup_configs(options, artifact, tokens, device, partial(open_device, gpu), progress)
+        fast_int8 = all(
+            has_fast_int8(options, artifact, device.card, partial(open_device, gpu))
+            for gpu, device in dict(zip(gpus, devices, strict=True)).items()
+        )
         if options.numerics.prefill_a4 and not any(has_fp4(device.card) for device in devices):
             log.warning("--prefill-a4 has no effect: it needs an sm_120 card, such as an RTX 5090")
         close = opened.pop_all().close
@@ -125,6 +132,7 @@ def gpu_factory(
         host_cache_bytes=0 if integrated else min(HOST_CACHE_BYTES, free_host // HOST_CACHE_SHARE),
         shared_headroom=max(map(_shared_headroom, devices)),
         integrated=integrated,
+        fast_int8=fast_int8,
         free_host_bytes=free_host,
     )
 

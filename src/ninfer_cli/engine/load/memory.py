@@ -124,6 +124,7 @@ class Fitter:
         config = replace(
             config, yarn=self._yarn, pass_tokens=tokens, host_experts=host_experts, drafter=self.spec.drafter
         )
+        config = replace(config, fast_int8=self.factory.fast_int8)
         backend = self.factory.make_backend(config)
         planned = Planned(backend, config, plan_model(self.artifact, backend, self.spec), max(chunk, slots))
         return self.placed(planned, offload) if offload else self._with_tower(planned)

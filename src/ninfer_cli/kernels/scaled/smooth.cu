@@ -11,7 +11,7 @@ constexpr float FLOOR = 0.125f;  // added to a column's mean square, since a qui
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     scaled_smooth(const bf16* input, int input_stride, int tokens, bf16* factors) {
-  pdl_wait();  // The next kernel is not let in early, as scaled/weights.cu reads the factors before its own wait.
+  pdl_wait();
   float* inverse_rms = &shared_memory<float>();
   for (int token = warp_index(); token < tokens; token += THREADS / WARP) {
     float squares = 0.0f;

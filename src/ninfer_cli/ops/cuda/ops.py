@@ -154,9 +154,9 @@ class CudaOps:
         matrix = lay_out(stored)
         key = (matrix.shape, *parameters)
         if key not in self.matrices:
-            forced = self._numerics.prefill_a8
-            matrix.w8a8 = all(parameter.allows_a8 for parameter in parameters) if forced is None else forced
-            matrix.int8_min_tokens = self._int8_min_tokens(matrix, role)
+            allowed = self._allows_a8(parameters)
+            matrix.w8a8 = self.workspace.config.fast_int8 if allowed is None else allowed
+            matrix.int8_min_tokens = self._int8_min_tokens(matrix, role, bool(allowed))
             matrix.fp4 = self._numerics.prefill_a4 and has_fp4(self.device.card) and suits_fp4(matrix.shape)
             matrix.transform = transform
             self.gemms.transforms.declare(transform)
@@ -164,7 +164,14 @@ class CudaOps:
             self.matrices[key] = matrix
         return self.matrices[key]
 
-    def _int8_min_tokens(self, matrix: Matrix, role: Role) -> int | None:
+    def _allows_a8(self, parameters: Sequence[Parameter]) -> bool | None:
+        """What the flag says of 8-bit activations, or else the strictest parameter. None if nothing decides."""
+        if self._numerics.prefill_a8 is not None:
+            return self._numerics.prefill_a8
+        permissions = {parameter.allows_a8 for parameter in parameters}
+        return False if False in permissions else None if None in permissions else True
+
+    def _int8_min_tokens(self, matrix: Matrix, role: Role, allows_a8: bool) -> int | None:
         """The fewest tokens from which a GEMM takes INT8 activations, or None for never.
 
         Decoding 2-bit codes bounds even one token. Other formats are bound by memory while M is small.
@@ -172,6 +179,6 @@ class CudaOps:
         bits = CODE_BITS.get(main_segment(matrix.shape).format)
         if bits is None or not self.device.card.has_bf16:
             return None
-        if bits == MIN_CODE_BITS and matrix.w8a8:
+        if bits == MIN_CODE_BITS and allows_a8:
             return 1
         return MAX_SMALL_M + 1 if self._numerics.mlp_a8_decode and role is Role.DENSE_MLP else None

@@ -129,6 +129,7 @@ def test_which_matrices_take_int8_activations():
     assert fewest_tokens(ternary, prefill_a8=None) is None
     assert fewest_tokens(replace(ternary, allows_a8=True), prefill_a8=None) == 1
     assert fewest_tokens(replace(ternary, allows_a8=True), prefill_a8=False) is None
+    assert fewest_tokens(replace(ternary, allows_a8=None), prefill_a8=None, fast_int8=True) is None
     assert fewest_tokens(ternary, prefill_a8=True) == 1
     assert fewest_tokens(ternary, card(40, 64, 75), prefill_a8=True) is None
     assert fewest_tokens(plain, prefill_a8=True, mlp_a8_decode=True) is None

@@ -43,6 +43,14 @@ def test_8_bits_are_for_matrices_whose_every_parameter_allows_them_unless_asked(
         assert [ops.matrix(*group).w8a8 for group in ([strict], [lenient], [strict, lenient])] == expected
 
 
+def test_a_card_with_fast_int8_decides_only_what_flag_and_file_leave_open():
+    strict, other = matrices(64, (Q4, 16), (Q4, 32))
+    open_ = replace(other, allows_a8=None)
+    for wish, fast, expected in (None, True, [True, False]), (None, False, [False] * 2), (False, True, [False] * 2):
+        ops = Probe(DryDevice(H100), 1, prefill_a8=wish, fast_int8=fast).ops
+        assert [ops.matrix(*group).w8a8 for group in ([open_], [strict, open_])] == expected
+
+
 @pytest.mark.slow
 def test_m_around_every_bucket_edge(hardware):
     layer = small_layer(hardware.open())

@@ -38,6 +38,7 @@ def disk_key(artifact: Artifact, options: RuntimeOptions, layout: MemoryLayout) 
         "image_pages": layout.snapshot_pages,
         "yarn": config.yarn,
         **_keyed(config.numerics),
+        **({"fast_int8": True} if config.fast_int8 else {}),
         "drafter": drafter,
         "drafts": config.drafts,  # They lengthen the stored history of DeltaNet's convolution.
     }

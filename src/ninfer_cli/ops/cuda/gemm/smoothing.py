@@ -60,6 +60,7 @@ class Smoothing:
         if self._observing and matrix in self._factors:
             arguments = (rows.pointer, rows.stride, min(rows.tokens, SAMPLE_TOKENS), self._factors[matrix].pointer)
             self._workspace.launch(_kernel(matrix), (1, 1, 1), *arguments)
+            self._workspace.forbid_pdl()  # `scaled/weights.cu` reads the factors before its wait.
 
 
 def _kernel(matrix: Matrix) -> Kernel:
