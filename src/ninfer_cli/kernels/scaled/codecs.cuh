@@ -2,13 +2,12 @@
 //
 //   Code               the type of an operand
 //   Sum, load(sums)    the type of cuBLAS's output, and eight of those
-//   SMOOTHED           whether activations are divided by a factor for each column, and weights multiplied by it
-//   prepare(x)         then an orthogonal map of each 32 columns, which four neighbouring lanes hold, for both operands
+//   SMOOTHED           whether activations are divided by a factor for each column, and weights multiplied by it,
+//                      after which both take a Hadamard transform of each tile's columns
 //   scale(largest)     what a row with this largest magnitude is divided by
 //   store(codes, x)    rounds eight scaled values
 #pragma once
 
-#include "common/hadamard.cuh"
 #include "kv/rounding.cuh"
 
 template <class Encode>
@@ -32,10 +31,6 @@ struct Fp16Operands {
     return Vector::load(sums);
   }
 
-  __device__ static Vector prepare(const Vector& x) {
-    return x;
-  }
-
   __device__ static float scale(float largest) {
     constexpr u32 EXPONENT_BITS = 0x7f800000u;
     return __uint_as_float(__float_as_uint(largest) & EXPONENT_BITS) * 0x1p-14f;
@@ -54,10 +49,6 @@ struct Fp8Operands {
 
   __device__ static Vector load(const Sum* sums) {
     return Vector::load(sums);
-  }
-
-  __device__ static Vector prepare(const Vector& x) {
-    return x;
   }
 
   __device__ static float scale(float largest) {
@@ -82,10 +73,6 @@ struct Int8Operands {
   __device__ static Vector load(const Sum* sums) {
     const Vector bits = Vector::load(reinterpret_cast<const float*>(sums));
     return bits.map([](float x) { return float(int(__float_as_uint(x))); });
-  }
-
-  __device__ static Vector prepare(const Vector& x) {
-    return hadamard<HALF_COLUMNS>(x);
   }
 
   __device__ static float scale(float largest) {

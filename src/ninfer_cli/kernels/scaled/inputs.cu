@@ -3,6 +3,7 @@
 // Parameters: WIDTH, Codec.
 // Grid: (tokens). A row stays in registers while its largest value is found. It is padded to whole tiles.
 
+#include "common/hadamard.cuh"
 #include "scaled/codecs.cuh"
 
 constexpr int STRIDE = ceil_div(WIDTH, TILE_COLUMNS) * TILE_COLUMNS;
@@ -25,11 +26,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   AbsMax largest = {};
 #pragma unroll
   for (int i = 0; i < ITERS; ++i) {
-    const int column = (i * THREADS + threadIdx.x) * VECTOR;
-    if (Codec::SMOOTHED && column < WIDTH) {
-      values[i] = values[i] * Vector::load(factors + column).map([](float x) { return fast_reciprocal(x); });
+    if constexpr (Codec::SMOOTHED) {
+      const int column = min((i * THREADS + int(threadIdx.x)) * VECTOR, STRIDE - VECTOR);
+      const Vector inverses = Vector::load(factors + column).map([](float x) { return fast_reciprocal(x); });
+      values[i] = hadamard<TILE_COLUMNS>(values[i] * inverses);
     }
-    values[i] = Codec::prepare(values[i]);
     largest.include(values[i]);
   }
   const float scale = Codec::scale(AbsMax{block_reduce(largest.bits, shared_memory<WarpMaxima>(), Max{})}.value());

@@ -3,9 +3,11 @@
 // Parameters: Weights, Codec.
 // Grid: (strips). A block decodes its strip twice: to find the rows' largest values, and then to encode them.
 
+#include "common/hadamard.cuh"
 #include "scaled/codecs.cuh"
 
 constexpr int WARPS = THREADS / WARP;
+constexpr int UNROLLED_TILES = Codec::SMOOTHED ? 1 : 2;  // the transform leaves no registers for a second
 constexpr int STRIDE = Weights::STRIP_TILES * TILE_COLUMNS;
 
 struct Shared {
@@ -13,23 +15,33 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+// A lane has a run of each half of a tile's row, so the transform's butterfly between the halves needs no shuffle.
+__device__ inline void smooth_and_rotate(Vector& left, Vector& right, const bf16* factors) {
+  constexpr float HALVES_GAIN = 0.70710678f;  // 1 / sqrt(HALVES)
+  const Vector first = left * (Vector::load(factors) * HALVES_GAIN);
+  const Vector second = right * (Vector::load(factors + HALF_COLUMNS) * HALVES_GAIN);
+  left = hadamard<HALF_COLUMNS>(first + second);
+  right = hadamard<HALF_COLUMNS>(first + second * -1.0f);
+}
+
 // Calls visit(side, column, values) for each of the lane's runs in the warp's tiles.
 template <class Visit>
 __device__ inline void for_runs(const u8* weights, int strip, const bf16* factors, Visit visit) {
   Weights::with_slice(weights, strip, [&](auto segment, MatrixSlice slice) {
     using Format = typename decltype(segment)::Format;
-#pragma unroll 2
+#pragma unroll UNROLLED_TILES
     for (int tile = warp_index(); tile < Weights::STRIP_TILES; tile += WARPS) {
       const Tile decoded = TileRange<Format>::decode(slice.bytes, tile, lane_index());
+      const int column = tile * TILE_COLUMNS + lane_index() % ROW_LANES * VECTOR;
 #pragma unroll
-      for (int half = 0; half < HALVES; ++half) {
-        const int column = tile * TILE_COLUMNS + half * HALF_COLUMNS + lane_index() % ROW_LANES * VECTOR;
-        const Vector smoothing = Codec::SMOOTHED ? Vector::load(factors + column) : Vector{};
-#pragma unroll
-        for (int side = 0; side < SIDES; ++side) {
-          const Vector values = decoded.weights(half, side);
-          visit(side, column, Codec::prepare(Codec::SMOOTHED ? values * smoothing : values));
+      for (int side = 0; side < SIDES; ++side) {
+        Vector left = decoded.weights(0, side);
+        Vector right = decoded.weights(1, side);
+        if constexpr (Codec::SMOOTHED) {
+          smooth_and_rotate(left, right, factors + column);
         }
+        visit(side, column, left);
+        visit(side, column + HALF_COLUMNS, right);
       }
     }
   });

@@ -5,7 +5,7 @@ import numpy as np
 from tests.ops.cuda.support.hadamard import hadamard
 from tests.ops.cuda.support.rounding import to_bf16
 
-BLOCK = 32
+BLOCK = 64
 FLOOR = 0.125
 
 
@@ -16,7 +16,7 @@ def smoothing_factors(sample):
 
 def rounded(rows):
     """Rotates each block of columns, and rounds to 127 steps of each row's largest value."""
-    rotation = (hadamard()[:BLOCK, :BLOCK] * BLOCK**0.5).astype(np.float32)
+    rotation = (hadamard()[:BLOCK, :BLOCK] * (len(hadamard()) / BLOCK) ** 0.5).astype(np.float32)
     rows = np.pad(rows, [(0, 0), (0, -rows.shape[1] % BLOCK)])
     rows = (rows.reshape(-1, BLOCK) @ rotation).reshape(rows.shape)
     steps = np.abs(rows).max(axis=1, keepdims=True) / 127
