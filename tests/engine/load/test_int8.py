@@ -2,12 +2,12 @@
 
 from contextlib import closing
 from dataclasses import replace
-from itertools import accumulate, chain, cycle
+from itertools import accumulate, chain, count, cycle
 
 import pytest
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.base.errors import GpuError
+from ninfer_cli.base.errors import GpuError, NinferError
 from ninfer_cli.base.files import cache_folder
 from ninfer_cli.engine.autotune import startup
 from ninfer_cli.engine.load import int8
@@ -88,6 +88,12 @@ def test_each_route_is_judged_by_its_best_time():
     assert int8_speedup(device, lambda: next(readings)) == 3
     assert {"weights_dequantise", "scaled_weights"} <= {kernel.name for kernel in device.launched}
     assert device.allocated < 256 << 20
+
+
+def test_a_busy_card_gives_no_figure():
+    readings = accumulate(1.2**index for index in count())
+    with pytest.raises(NinferError, match="another program"):
+        int8_speedup(DryDevice(RTX_4090), lambda: next(readings))
 
 
 @pytest.mark.slow
