@@ -227,6 +227,7 @@ def test_two_tokens_have_a_perplexity_but_no_standard_error(perplexity, models):
 def test_the_default_falls_back_where_int8_cannot_hold_the_heads(perplexity, models):
     outcome = perplexity(models["small_heads"], "--text", "text.txt")
     assert report_of(outcome)["execution"]["kv_dtype"] == "bf16"
+    assert report_of(outcome)["execution"]["prefill_a8"] is False, "neither the file nor the card may decide"
     assert outcome[2] == "ninfer: int8 KV cannot hold heads of 32, so the KV cache is bf16\n"
 
 
