@@ -27,7 +27,7 @@ from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.schedule.admission import SequenceManager
 from ninfer_cli.engine.schedule.images import PromptImages
 from ninfer_cli.engine.schedule.overlap import OverlapScheduler
-from ninfer_cli.engine.schedule.scheduler import Scheduler
+from ninfer_cli.engine.schedule.scheduler import Scheduler, Sharing
 from ninfer_cli.engine.schedule.sequence import Matcher, Sequence
 from ninfer_cli.engine.spec.adaptive import AdaptiveDraftLength, Clock
 from ninfer_cli.engine.spec.ngram import NO_SOURCES, NgramProposer, Sources
@@ -158,7 +158,8 @@ class Runtime:
         if spec.max_drafts:
             planner = VerifyPlanner(spec, layout.config.verified_tokens, self._manager, self._adaptive)
             drafter = DrafterRunner(self.backend, planner, self.prefill_chunk) if spec.drafter else None
-        scheduler = Scheduler(self._manager, self.prefill_chunk, planner)
+        sharing = Sharing.of(config, layout.offloaded, options.numerics)
+        scheduler = Scheduler(self._manager, self.prefill_chunk, planner, sharing)
         self._overlap = OverlapScheduler(self.backend, self._manager, scheduler, drafter, self._adaptive)
         self._warm_up_counts = ExpertCounts()
         self._closed = self._failed = False

@@ -20,10 +20,10 @@ def test_decoding_runs_one_pass_ahead_but_never_past_the_limit():
     assert runtime.backend.events == [[4], [4], "read", [2], "read", "read", [1], [1], "read", [1], "read", "read"]
 
 
-def test_prompts_share_passes_and_then_decode_together():
+def test_prompts_share_passes_and_those_that_are_done_ride_along():
     with toy_runtime(prefill_chunk=8, slots=3) as runtime:
         finish(runtime, *(runtime.add([5] * length, GREEDY, limit) for length, limit in [(3, 3), (9, 2), (2, 3)]))
-    assert runtime.backend.events == [[2, 3, 3], "read", [6], "read", [1, 1, 1], [1, 1], "read", "read"]
+    assert runtime.backend.events == [[2, 3, 3], "read", [1, 1, 6], "read", [1, 1, 1], "read"]
 
 
 def test_a_token_does_not_wait_for_another_prompt_to_be_queued():
@@ -72,8 +72,34 @@ def test_decoding_goes_on_during_a_long_prompt():
         runtime.step()
         long = runtime.add([6] * 2500, GREEDY, 1)
         runtime.step()
-        assert (long.started, long.processed) == (True, 1024)
+        assert (long.started, long.processed) == (True, 511)
         finish(runtime, long)
+    assert runtime.backend.passes == [[1], *[[1, 511], [1]] * 4, [1, 456]]
+
+
+def test_a_short_prompt_is_not_interrupted_for_sequences_that_have_been_decoding():
+    with toy_runtime(max_context=4096, slots=3) as runtime:
+        finish(runtime, *(riders := [runtime.add([5], GREEDY, 5), runtime.add([7], GREEDY, 5)]))
+        for rider in riders:
+            runtime.extend(rider, [], 100)
+        finish(runtime, runtime.add([6] * 2000, GREEDY, 1))
+    assert runtime.backend.passes[5:] == [*[[1, 1, 510]] * 3, [1, 1, 470]]
+    assert all(each.tokens[at] == following(each.tokens[:at]) for each in riders for at in range(1, 10))
+
+
+def test_chunks_with_riders_are_queued_one_ahead_until_the_prompt_ends():
+    with toy_runtime(prefill_chunk=8, slots=2) as runtime:
+        runtime.add([5], GREEDY, 9)
+        runtime.step()
+        finish(runtime, runtime.add([6] * 16, GREEDY, 1))
+    assert runtime.backend.events[2:] == [[1, 7], [1, 7], "read", [1, 2], "read", "read"]
+
+
+def test_decoding_never_takes_the_four_bit_activations_of_a_prompt():
+    with toy_runtime(max_context=4096, slots=2, prefill_a4=True) as runtime:
+        runtime.add([5], GREEDY, 100)
+        runtime.step()
+        finish(runtime, runtime.add([6] * 2500, GREEDY, 1))
     assert runtime.backend.passes == [[1], [1024], *[[1]] * 4, [1024], *[[1]] * 4, [452]]
 
 

@@ -77,12 +77,12 @@ class OverlapScheduler:
     def _may_look_ahead(self, current: Pass) -> bool:
         """Queueing a pass early hides the host's time, but must not delay a token.
 
-        Queueing a prefill is slow, as may be the first decode pass after one, which can have a new shape. A caller who
-        may want to pause must see a token before the next is sampled.
+        Queueing a prefill is slow, so only another prefill hides it. The first decode pass after a prompt may be slow
+        too, as it can have a new shape. A caller who may want to pause must see a token before the next is sampled.
         """
         if current.round or any(sequence.pause_after for sequence in current.sampled):
             return False
-        return not current.sampled or not (current.prefill or self.scheduler.prefill_is_next())
+        return not current.ends_prompt if current.prefill else not self.scheduler.prefill_is_next()
 
     def _queue_next(self) -> bool:
         work = self.scheduler.next_pass(ahead=bool(self.queued))

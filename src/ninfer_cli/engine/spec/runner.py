@@ -24,7 +24,7 @@ class DrafterRunner:
         adaptive, count = self.planner.adaptive, work.proposals
         if adaptive and work.prefill:
             count = 0  # To propose, MTP would run its whole layer over the prompt.
-            if work.sampled:
+            if work.ends_prompt:
                 adaptive.begin_reply()
         if work.prefill or work.round or not self.planner.rests(len(work.batch), count):
             self.backend.draft(count)
