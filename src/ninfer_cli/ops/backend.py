@@ -249,7 +249,7 @@ class Backend(Copier, Protocol):
     def commit(self, counts: Mapping[int, int]) -> None:
         """For these slots of the latest verifying pass, move the state past that many of its tokens, from 1 up.
 
-        Each slot is committed at most once: before it is used or saved, and before the next verifying pass.
+        Each slot is committed at most once: before it is saved, and before the next pass.
         """
 
     def logprobs(self) -> Callable[[], list[Logprobs | None]]:

@@ -70,6 +70,20 @@ def test_ragged_batches(hardware, key_heads, value_heads):
     check(hardware.open(), delta_net(key_heads, value_heads), passes)
 
 
+def test_a_sequence_has_the_same_bits_alone_as_with_pending_updates_and_as_a_rider(hardware):
+    """The first four defer, ride with a prompt, go back to prompts, and are left too few to defer."""
+    steps = [(1, 1, 1, 1, 0)]
+    passes = [(1, 3, 1, 2, 0), *steps * 8, (1, 1, 1, 1, 35), *steps * 2, (1, 1, 2, 3, 0), *steps * 3, (1, 0, 1, 0, 0)]
+    delta = delta_net()
+    inputs = [random_inputs(delta, length, seed) for seed, length in enumerate(totals(passes))]
+    layer = Layer(hardware.open(), delta, passes)
+    layer.run(passes[:4], [[values * np.nan for values in own] for own in inputs[:4]])
+    together = layer.run(passes, inputs)
+    for index in (0, 1, 3):
+        (single,) = layer.run(alone(*(each[index] for each in passes if each[index])), [inputs[index]])
+        assert np.array_equal(together[index], single)
+
+
 @pytest.mark.parametrize("rates", [(1e-6, 1e-3), (16, 300)], ids=["weak", "strong"])
 def test_steps_and_chunks_do_not_drift_under_any_decay(hardware, rates):
     layer = Layer(hardware.open(), delta_net(rates=rates), alone(300))

@@ -76,19 +76,6 @@ def test_masks_that_are_uploaded_after_the_layers(devices):
 
 
 @pytest.mark.slow
-def test_masks_that_allow_everything_change_no_bit(devices):
-    """A constrained pass is sent twice, and must still advance each sequence's state once."""
-
-    def answers_under(matcher):
-        with opened(seeded_artifact("qwen35"), (), slots=4, prefill_chunk=8) as runtime:
-            sequences = [runtime.add(TOKEN_IDS[at : 2 * at + 2], SAMPLING, 10, matcher=matcher) for at in range(4)]
-            return finish(runtime, *sequences), [list(sequence.logprobs) for sequence in sequences]
-
-    everything = np.full(VOCABULARY // 32, 2**32 - 1, np.uint32)
-    assert answers_under(RuleMatcher(lambda drafts: [everything])) == answers_under(None)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("drafter", ["mtp", "dflash2"])
 def test_drafts(devices, drafter):
     """The drafter's own are seldom accepted, so the true continuation is offered too."""

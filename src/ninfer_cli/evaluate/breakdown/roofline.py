@@ -149,7 +149,8 @@ def _delta(kernel: Kernel, workload: Workload) -> KernelWork:
     factor_bytes = workload.spans * ceil_div(workload.tokens, CHUNK) * heads * CHUNK_FACTORS_BYTES
     match kernel.name:
         case "delta_step":
-            return KernelWork(key, 2 * state_bytes + channel_bytes + 2 * value_bytes)
+            stored_bytes = state_bytes // (1 + _number(kernel, "PENDING"))
+            return KernelWork(key, state_bytes + stored_bytes + channel_bytes + 2 * value_bytes)
         case "delta_prepare":
             return KernelWork(key, 2 * channel_bytes + factor_bytes)
         case "delta_scan":  # three matmuls with the state, and three with the chunk's factors

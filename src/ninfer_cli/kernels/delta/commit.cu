@@ -1,4 +1,4 @@
-// Advances all DeltaNet layers' states past the accepted tokens of a verifying pass, by delta/step.cu's updates.
+// Applies updates that delta/step.cu recorded to all DeltaNet layers' states: accepted drafts', or pending ones.
 //
 // Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HALF_STATE.
 // Grid: (value heads, layers, commits). A warp takes a row of the state at a time, and a lane four keys of it.

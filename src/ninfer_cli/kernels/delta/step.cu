@@ -1,17 +1,22 @@
 // Gated DeltaNet a token at a time: convolution, state update and gated norm.
 //
-// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HISTORY, HALF_STATE, TOKENS (the maximum in a span).
+// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HISTORY, HALF_STATE, TOKENS (the maximum in a span), PENDING (the
+// most pending updates of a slot).
 // Grid: (value heads, spans). A block holds its head's state in registers, and loads it before the PDL wait. Eight
 // lanes share a row of the state, each with four keys of every 32.
 //
 // With one token the new state is stored. With more, they are an anchor and drafts: the state is left as it was, and
 // each token's update is recorded for delta/commit.cu. Both must give the same bits, so no product is left for the
 // compiler to fuse with a sum.
+//
+// With PENDING, most steps spare the store: they record their update after the slot's pending ones, and later steps
+// replay those on the stored state. The arithmetic is the same, so no bit depends on when the state was stored.
 
 #include "delta/common.cuh"
 #include "delta/state.cuh"
 
 constexpr bool VERIFIES = TOKENS > 1;
+constexpr bool DEFERS = PENDING > 0;
 constexpr int LANES = 8;
 constexpr int QUADS = HEAD_SIZE / LANES / 4;  // float4s of a row in a lane
 constexpr int ROUND_ROWS = THREADS / LANES;
@@ -28,8 +33,14 @@ struct __align__(16) Step {
   float decay;
 };
 
+struct __align__(8) Deferral {
+  int pending;
+  int stores;
+};
+
 struct Shared {
   Step steps[TOKENS];
+  StateUpdate pending[DEFERS ? PENDING : 1];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -73,8 +84,35 @@ __device__ inline void store_row(StateValue* target, const Row& row) {
   }
 }
 
-// The output comes from the old state: (decay S + u k^T) q = decay S q + u (k . q).
-__device__ inline void advance(Row (&state)[ROUNDS], Step& step, StateUpdate* update) {
+// Starts copying a head's pending updates, which lie VALUE_HEADS apart.
+__device__ inline void fetch_pending(Shared& shared, const StateUpdate* updates, int count) {
+  constexpr int RUNS = sizeof(StateUpdate) / sizeof(uint4);
+#pragma unroll
+  for (int first = 0; first < PENDING * RUNS; first += THREADS) {
+    if (const int run = first + threadIdx.x; run < count * RUNS) {
+      const uint4* update = reinterpret_cast<const uint4*>(updates + run / RUNS * VALUE_HEADS);
+      cp_async(reinterpret_cast<uint4*>(shared.pending) + run, update + run % RUNS);
+    }
+  }
+  cp_async_commit();
+}
+
+__device__ inline void replay(Row (&state)[ROUNDS], const StateUpdate& update) {
+  Row key;
+  load_row(key, update.key);
+#pragma unroll
+  for (int round = 0; round < ROUNDS; ++round) {
+    const float delta = update.deltas[round * ROUND_ROWS + threadIdx.x / LANES];
+#pragma unroll
+    for (int i = 0; i < QUADS; ++i) {
+      state[round][i] = StateValue::as_stored(updated(state[round][i], update.decay, delta, key[i]));
+    }
+  }
+}
+
+// The output comes from the old state: (decay S + u k^T) q = decay S q + u (k . q). The update is recorded unless the
+// state is to be stored.
+__device__ inline void advance(Row (&state)[ROUNDS], Step& step, bool stores, StateUpdate* update) {
   Row query;
   Row key;
   load_row(query, step.parts[0]);
@@ -91,17 +129,19 @@ __device__ inline void advance(Row (&state)[ROUNDS], Step& step, StateUpdate* up
     const float result = fmaf(delta, query_dot_key, decay * dot(state[round], query)) * query_scale;
     if (threadIdx.x % LANES == 0) {
       step.outputs[value] = result;
-      if constexpr (VERIFIES) {
+      if (!stores) {
         update->deltas[value] = delta;
       }
     }
+    if (VERIFIES || stores) {
 #pragma unroll
-    for (int i = 0; i < QUADS; ++i) {
-      const float4 next = updated(state[round][i], decay, delta, key[i]);
-      state[round][i] = VERIFIES ? StateValue::as_stored(next) : next;
+      for (int i = 0; i < QUADS; ++i) {
+        const float4 next = updated(state[round][i], decay, delta, key[i]);
+        state[round][i] = VERIFIES ? StateValue::as_stored(next) : next;
+      }
     }
   }
-  if (VERIFIES && threadIdx.x < HEAD_SIZE) {
+  if (!stores && threadIdx.x < HEAD_SIZE) {
     update->key[threadIdx.x] = step.parts[1][threadIdx.x];
     if (threadIdx.x == 0) {
       update->decay = decay;
@@ -112,12 +152,14 @@ __device__ inline void advance(Row (&state)[ROUNDS], Step& step, StateUpdate* up
 extern "C" __global__ void __launch_bounds__(THREADS, VERIFIES ? 1 : 2)
     delta_step(const Span* spans, const bf16* channels, const bf16* z, const bf16* a, const bf16* b, int stride,
                const float* convolution, const float* rates, const float* biases, const float* factor, float eps,
-               bf16* history, StateValue* states, StateUpdate* updates, bf16* output) {
+               bf16* history, StateValue* states, const Deferral* deferrals, StateUpdate* updates, bf16* output) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const Span span = spans[blockIdx.y];
   const int tokens = VERIFIES ? span.tokens : 1;
   const int head = blockIdx.x;
+  const Deferral deferral = DEFERS ? deferrals[blockIdx.y] : Deferral{0, !VERIFIES};
+  StateUpdate* own_updates = updates + (DEFERS ? span.slot * PENDING : span.first_row) * VALUE_HEADS + head;
   StateValue* stored = states + state_offset(span.slot, head) + threadIdx.x / LANES * HEAD_SIZE;
   Row state[ROUNDS] = {};
   if (span.start > 0) {
@@ -144,6 +186,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, VERIFIES ? 1 : 2)
   const float rate = rates[head];
   const float bias = biases[head];
   const float own_factor = factor[threadIdx.x % HEAD_SIZE];
+  if constexpr (DEFERS) {
+    fetch_pending(shared, own_updates, deferral.pending);
+  }
   pdl_wait();
 
   const u64 first = u64(span.first_row) * stride;
@@ -175,11 +220,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, VERIFIES ? 1 : 2)
       }
     }
   }
+  if constexpr (DEFERS) {
+    cp_async_wait<0>();
+  }
   __syncthreads();
 
 #pragma unroll 1
+  for (int update = 0; update < deferral.pending; ++update) {
+    replay(state, shared.pending[update]);
+  }
+#pragma unroll 1
   for (int token = 0; token < tokens; ++token) {
-    advance(state, shared.steps[token], updates + (span.first_row + token) * VALUE_HEADS + head);
+    advance(state, shared.steps[token], deferral.stores, own_updates + (deferral.pending + token) * VALUE_HEADS);
   }
   __syncthreads();
 
@@ -191,7 +243,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, VERIFIES ? 1 : 2)
     const float result = step.outputs[value] * scale * own_factor * step.parts[GATE][value];
     output[(u64(span.first_row + token) * VALUE_HEADS + head) * HEAD_SIZE + value] = to_bf16(result);
   }
-  if constexpr (!VERIFIES) {
+  if (deferral.stores) {
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
       store_row(stored + round * ROUND_ROWS * HEAD_SIZE, state[round]);

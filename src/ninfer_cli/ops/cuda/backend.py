@@ -154,11 +154,11 @@ class CudaBackend:
 
     def save_state(self, slot: int, pages: Sequence[int]) -> None:
         for stage in self.stages:
-            stage.copier.save_state(slot, pages)
+            stage.save_state(slot, pages)
 
     def load_state(self, slot: int, pages: Sequence[int]) -> None:
         for stage in self.stages:
-            stage.copier.load_state(slot, pages)
+            stage.load_state(slot, pages)
 
     def host_page(self, page: int) -> Sequence[Bytes]:
         return [stage.copier.host_page(page) for stage in self.stages]
@@ -224,10 +224,10 @@ class CudaBackend:
         self, batch: Batch, shape: PassShape, targets: Sequence[int] = ()
     ) -> tuple[Inputs, Hidden | None]:
         """Upload a pass's inputs and queue it on all stages but the last. Returns the arguments of its `forward`."""
-        inputs = self._last.staging.send(batch, shape, targets, self.head.samples_drafts)
+        inputs = self._last.send(batch, shape, targets, self.head.samples_drafts)
         if self.earlier and any(min(span.tokens) < 0 for span in batch):
             self._last.link.carry([upcoming_of(self._last.workspace)], [self.stages[0].ops.upcoming])
-        sent = {stage: stage.staging.send(batch, shape) for stage in reversed(self.stages[:-1])}
+        sent = {stage: stage.send(batch, shape) for stage in reversed(self.stages[:-1])}
         arrived = None
         for stage, receiver in pairwise(self.stages):
             hidden: Hidden = stage.run(shape, partial(stage.forward, sent[stage], arrived), inputs.replayable)

@@ -7,8 +7,10 @@ import numpy as np
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
+from ninfer_cli.ops.config import BackendConfig
+from ninfer_cli.ops.cuda.runtime.deferral import MIN_SPANS, max_pending
 from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET, Dispatcher
-from ninfer_cli.ops.cuda.runtime.inputs import Inputs
+from ninfer_cli.ops.cuda.runtime.inputs import SPAN, Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.staging import PinnedStaging
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
@@ -37,6 +39,11 @@ POINTER_BYTES = 8
 FP16_BYTES = 2
 PREPARE_SHARED_BYTES = 2 * _chunk_bytes(HEAD_SIZE) + 2 * CHUNK * (CHUNK + 4) * FP32_BYTES
 CHUNK_FACTORS_BYTES = 3 * _chunk_bytes(CHUNK) + 2 * CHUNK * FP32_BYTES
+
+
+def deferring_spans(config: BackendConfig, shape: PassShape) -> int:
+    """How many of a pass's first spans take the step that may leave its update pending."""
+    return shape.steps if shape.steps >= MIN_SPANS and max_pending(config) else 0
 
 
 @dataclass(frozen=True)
@@ -94,10 +101,14 @@ class DeltaLayer:
         )
 
         sizes, stateful = self._scan.sizes, {**self._scan.sizes, "HALF_STATE": state_fp16}
-        self._step, self._verify = (
-            Kernel.of("delta/step", THREADS, tokens * STEP_SHARED_BYTES, **stateful, HISTORY=rows, TOKENS=tokens)
-            for tokens in (1, 1 + workspace.config.drafts)
-        )
+
+        def step(tokens: int, pending: int) -> Kernel:
+            shared_bytes = tokens * STEP_SHARED_BYTES + max(pending, 1) * UPDATE_BYTES
+            counts = {"HISTORY": rows, "TOKENS": tokens, "PENDING": pending}
+            return Kernel.of("delta/step", THREADS, shared_bytes, **stateful, **counts)
+
+        self._step, self._verify = step(1, 0), step(1 + workspace.config.drafts, 0)
+        self._deferring_step = step(1, max_pending(workspace.config))
         self.commit_kernel = Kernel.of("delta/commit", THREADS, **stateful)
         prepare_threads = (2 + spec.value_heads // spec.key_heads) * PREPARE_PART_THREADS
         self._prepare = Kernel.of("delta/prepare", prepare_threads, PREPARE_SHARED_BYTES, **sizes, HISTORY=rows)
@@ -105,54 +116,67 @@ class DeltaLayer:
 
     @property
     def updates(self) -> Pointer:
-        """Each token's state update in a verifying pass, kept until the accepted ones are committed."""
-        size = self._workspace.config.verified_tokens * self.heads * UPDATE_BYTES
+        """The updates that the stored states lack: those of a verifying pass, or else each slot's pending ones."""
+        size = _update_rows(self._workspace.config) * self.heads * UPDATE_BYTES
         return self._workspace.scratch(Scratch.DELTA_UPDATES, size, self._index)
 
     def advance(self, inputs: Inputs, channels: Rows, z: Rows, a: Rows, b: Rows) -> Rows:
         """The inputs are columns of one GEMM's output. Keys and values follow the queries at `channels`."""
-        workspace, spec, shape = self._workspace, self._spec, inputs.shape
-        output = workspace.rows(Scratch.ACTIVATIONS, shape.tokens, z.width)
-        weights = [buffer.pointer for buffer in self._weights]
-        if shape.longest == 1 or shape.verifies:
-            workspace.launch(
-                self._verify if shape.verifies else self._step,
-                (spec.value_heads, shape.spans, 1),
-                *(inputs.spans, channels.pointer, z.pointer, a.pointer, b.pointer, z.stride, *weights),
-                *(self._norm.pointer, spec.eps, self.history.pointer, self.states.pointer),
-                *(self.updates if shape.verifies else NULL, output.pointer),
+        shape = inputs.shape
+        output = self._workspace.rows(Scratch.ACTIVATIONS, shape.tokens, z.width)
+        stepped = shape.spans if shape.verifies else shape.steps
+        if stepped:
+            defers = deferring_spans(self._workspace.config, shape)
+            self._workspace.launch(
+                self._verify if shape.verifies else self._deferring_step if defers else self._step,
+                (self.heads, stepped, 1),
+                *(inputs.spans, channels.pointer, z.pointer, a.pointer, b.pointer, z.stride),
+                *(buffer.pointer for buffer in self._weights),
+                *(self._norm.pointer, self._spec.eps, self.history.pointer, self.states.pointer),
+                *(inputs.deferrals, self.updates if shape.verifies or defers else NULL, output.pointer),
             )
-            return output
+        if stepped < shape.spans:
+            self._scan_prompts(inputs, channels, z, a, b, output)
+        return output
 
+    def _scan_prompts(self, inputs: Inputs, channels: Rows, z: Rows, a: Rows, b: Rows, output: Rows) -> None:
+        """Take the spans after the riders through the chunked scan."""
+        workspace, spec, shape, riders = self._workspace, self._spec, inputs.shape, inputs.shape.riders
+        spans, count = inputs.spans + riders * SPAN.size, shape.spans - riders
         convolved = workspace.rows(Scratch.TRANSIENT, shape.tokens, self._channels).pointer
         chunks = shape.tokens // CHUNK + workspace.config.slots
         factors = workspace.scratch(Scratch.DELTA_FACTORS, chunks * spec.value_heads * CHUNK_FACTORS_BYTES)
         workspace.launch(
             self._prepare,
-            (spec.key_heads, ceil_div(shape.longest, CHUNK), shape.spans),
-            *(inputs.spans, channels.pointer, a.pointer, b.pointer, z.stride, *weights),
+            (spec.key_heads, ceil_div(shape.longest, CHUNK), count),
+            *(spans, channels.pointer, a.pointer, b.pointer, z.stride),
+            *(buffer.pointer for buffer in self._weights),
             *(self.history.pointer, convolved, factors),
         )
-        scan = self._dispatcher.pick(self._scan, shape.spans)
+        scan = self._dispatcher.pick(self._scan, count)
         workspace.launch(
             scan,
-            (HEAD_SIZE // (scan.threads // WARP * WARP_VALUES), spec.value_heads, shape.spans),
-            *(inputs.spans, convolved, factors, self.states.pointer, output.pointer),
+            (HEAD_SIZE // (scan.threads // WARP * WARP_VALUES), spec.value_heads, count),
+            *(spans, convolved, factors, self.states.pointer, output.pointer),
         )
         workspace.launch(
             self._finish,
-            (ceil_div(z.width, THREADS * VECTOR), shape.tokens, 1),
-            *(output.pointer, z.pointer, z.stride, self._norm.pointer, spec.eps),
+            (ceil_div(z.width, THREADS * VECTOR), shape.tokens - riders, 1),
+            *(rows.pointer + riders * rows.stride * BF16_BYTES for rows in (output, z)),
+            *(z.stride, self._norm.pointer, spec.eps),
         )
-        return output
+
+
+def _update_rows(config: BackendConfig) -> int:
+    return max(config.verified_tokens, config.slots * max_pending(config))
 
 
 class DeltaCommitter:
-    """Applies the accepted tokens' state updates after a verifying pass, to all layers in one launch."""
+    """Applies recorded updates, accepted or pending, to the stored states of all layers in one launch."""
 
     def __init__(self, workspace: Workspace, layers: Sequence[DeltaLayer]) -> None:
         self._workspace = workspace
-        self._layers = layers if workspace.config.drafts else []
+        self._layers = layers if _update_rows(workspace.config) else []
 
     def dry_run(self) -> None:
         self._launch(NULL, 1)
@@ -164,7 +188,7 @@ class DeltaCommitter:
             self._workspace.device.mark()()
 
     def commit(self, staging: PinnedStaging, commits: Sequence[tuple[int, int, int]]) -> None:
-        """Each commit is (slot, the first row of its span, the accepted tokens)."""
+        """Each commit is (slot, the row of its first update, how many to apply)."""
         if self._layers and commits:
             self._launch(staging.send_list(np.array(commits, np.int32)), len(commits))
 

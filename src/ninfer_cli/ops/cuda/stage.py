@@ -7,14 +7,16 @@ from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import Device, Pointer
 from ninfer_cli.ops.backend import Model
+from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.config import BackendConfig
-from ninfer_cli.ops.cuda.delta import DeltaCommitter
+from ninfer_cli.ops.cuda.delta import DeltaCommitter, deferring_spans
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.ops import CudaOps
 from ninfer_cli.ops.cuda.runtime.copier import COPY_KERNEL, PageCopier
+from ninfer_cli.ops.cuda.runtime.deferral import PendingUpdates, max_pending
 from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable
 from ninfer_cli.ops.cuda.runtime.graphs import Graphs
-from ninfer_cli.ops.cuda.runtime.inputs import Inputs
+from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.link import Link
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.staging import PinnedStaging
@@ -44,6 +46,7 @@ class Stage:
         self.workspace = self.ops.workspace
         self.graphs = Graphs(self.workspace) if graphs else None
         self.link = Link(own.device, following)
+        self._pending = PendingUpdates(max_pending(config))
 
     def adopt(self, model: Model) -> None:
         self.model = model
@@ -62,6 +65,20 @@ class Stage:
         self.committer.start()
         self._loader.run(self.device, self._load_buffer(), progress)
         self.link.start()
+
+    def send(self, batch: Batch, shape: PassShape, targets: Sequence[int] = (), sampled_drafts: bool = False) -> Inputs:
+        """Upload a pass's inputs, and bring up to date the states that it reads without their pending updates."""
+        commits, deferrals = self._pending.plan(batch, deferring_spans(self.workspace.config, shape), shape.verifies)
+        self.committer.commit(self.staging, commits)
+        return self.staging.send(batch, shape, targets, sampled_drafts, deferrals)
+
+    def save_state(self, slot: int, pages: Sequence[int]) -> None:
+        self.committer.commit(self.staging, self._pending.flush([slot]))
+        self.copier.save_state(slot, pages)
+
+    def load_state(self, slot: int, pages: Sequence[int]) -> None:
+        self._pending.discard(slot)
+        self.copier.load_state(slot, pages)
 
     def forward(self, inputs: Inputs, arrived: Hidden | None) -> Hidden:
         """Launch the layers, on the residual stream that has `arrived` from the stage before, if there is one."""

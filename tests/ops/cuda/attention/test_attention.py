@@ -86,6 +86,19 @@ def test_one_long_context_among_short_ones_gets_most_of_the_blocks(hardware, sm_
     assert [grid for name, grid in grids if name == "attention_flash"][-2][2] >= 6 + sm_count * 9 // 10
 
 
+def test_decode_steps_that_ride_with_prompts_are_split_as_in_a_pass_of_their_own(hardware):
+    device, grids = hardware.open(36, 99), []
+
+    def launch(kernel, grid, arguments, pdl=True, real=device.launch):
+        grids.extend([(kernel, grid)] * kernel.name.startswith("attention_flash"))
+        real(kernel, grid, arguments, pdl)
+
+    device.launch = launch
+    check(device, SINGLE, [(300, 20, 0, 130), (1, 1, 0, 0), (1, 1, 40, 3)], sharpness=2)
+    _, alone, riding, _ = grids
+    assert riding == alone
+
+
 @pytest.mark.parametrize("heads", [LLAMA, QWEN], ids=str)
 def test_scores_beyond_the_range_of_exp(hardware, heads):
     check(hardware.open(36, 99), heads, alone(100, 1, 1, 3, 30, 1), sharpness=40)

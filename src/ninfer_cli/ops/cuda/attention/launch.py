@@ -121,7 +121,9 @@ class AttentionLayer:
     def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
         """The four inputs are columns of one GEMM's output, so they share a stride."""
         self.prepare(inputs, query, key, value)
-        return self._flash.attend(inputs, self.cache.pointer, query, gate)
+        for part in inputs.parts:
+            output = self._flash.attend(part, self.cache.pointer, query, gate)
+        return output
 
     def prepare(self, inputs: Inputs, query: Rows | None, key: Rows, value: Rows) -> None:
         spec, tokens = self._spec, inputs.shape.tokens

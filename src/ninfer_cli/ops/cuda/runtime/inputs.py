@@ -2,20 +2,22 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.artifact.quant.formats import round_up
-from ninfer_cli.gpu.device import Bytes, Pointer
+from ninfer_cli.gpu.device import NULL, Bytes, Pointer
 from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_BIASES, PAGE_TOKENS, Batch, Sampling, Span
 from ninfer_cli.ops.config import BackendConfig
+from ninfer_cli.ops.cuda.runtime.deferral import Deferral
 from ninfer_cli.ops.cuda.runtime.workspace import ceil_div
 
 SPAN = struct.Struct("<4i")
 CONTEXT = struct.Struct("<if")
+DEFERRAL = struct.Struct("<2i")
 SAMPLE = struct.Struct("<Q3i6f8i4x")
 SAMPLING_SPAN = struct.Struct("<4i")
 TOKEN = struct.Struct("<9i")
@@ -24,6 +26,8 @@ BIAS = np.dtype([("id", "<i4"), ("value", "<f4")])
 NO_MASK = NO_LOGPROBS = -1
 MASK_WORD_BITS = 32
 UNEVEN_TOKENS = 2048
+MAX_REPLAYED_MIXED_TOKENS = 256
+"""A wider pass with riders hides its own launches, and they would wait for the capture of each new shape."""
 FEW_TOKENS = 16
 """Up to this many tokens a loop in Python is quicker than NumPy."""
 MIN_TEMPERATURE = 1e-30
@@ -42,6 +46,8 @@ class PassShape:
     uneven: bool = False
     """Whether one context is `UNEVEN_TOKENS` longer than twice their mean."""
     verifies: bool = False
+    riders: int = 0
+    """The spans of one token that come before all longer ones, if there are any. They take the decode kernels."""
 
     @classmethod
     def of(cls, batch: Batch, targets: int = 0, verifies: bool = False) -> "PassShape":
@@ -49,11 +55,17 @@ class PassShape:
         starts = [span.start for span in batch]
         uneven = max(starts) > 2 * sum(starts) / len(batch) + UNEVEN_TOKENS
         samples = sum(lengths) if verifies else sum(span.sample for span in batch)
-        return cls(len(batch), sum(lengths), max(lengths), samples, targets, uneven, verifies)
+        riders = next((index for index, length in enumerate(lengths) if length > 1), 0)
+        return cls(len(batch), sum(lengths), max(lengths), samples, targets, uneven, verifies, riders)
 
     @property
     def sampling_spans(self) -> int:
         return self.spans if self.verifies else self.samples
+
+    @property
+    def steps(self) -> int:
+        """How many of the first spans are decode steps of one token."""
+        return self.spans if self.longest == 1 and not self.verifies else self.riders
 
     def offsets(self) -> list[int]:
         """Return where each array of `Inputs` starts. The tables come last, as only their size varies in a shape."""
@@ -65,6 +77,8 @@ class PassShape:
             self.samples * INT.size,
             self.targets * INT.size,
             (self.spans + 1) * CONTEXT.size,
+            (self.spans + 2) * CONTEXT.size if self.riders else 0,
+            self.spans * DEFERRAL.size,
         )
         return list(accumulate((round_up(size, SPAN.size) for size in sizes), initial=0))
 
@@ -85,16 +99,36 @@ class Inputs:
     """Each span's pages and biases, and each sample's mask."""
     host_spans: Batch = ()
     """The batch on the host, which is read only for its images. It is empty in dry runs and in a drafter's passes."""
+    part_contexts: Pointer = NULL
+    """With riders, the `contexts` of each of `parts` in turn."""
+    deferrals: Pointer = NULL
 
     @classmethod
     def at(cls, base: Pointer, shape: PassShape, host_spans: Batch = ()) -> "Inputs":
-        spans, samples, sampling, tokens, rows, targets, contexts, tables = (base + each for each in shape.offsets())
-        return cls(shape, spans, samples, sampling, tokens, rows, targets, contexts, tables, host_spans)
+        spans, samples, sampling, tokens, rows, targets, contexts, *rest, tables = (base + at for at in shape.offsets())
+        return cls(shape, spans, samples, sampling, tokens, rows, targets, contexts, tables, host_spans, *rest)
+
+    @property
+    def parts(self) -> tuple["Inputs", ...]:
+        """The riders and the other spans, which attention takes one after the other. Both have all the pass's rows."""
+        shape, riders = self.shape, self.shape.riders
+        if not riders:
+            return (self,)
+        return (
+            replace(self, shape=replace(shape, spans=riders, longest=1, riders=0), contexts=self.part_contexts),
+            replace(
+                self,
+                shape=replace(shape, spans=shape.spans - riders, riders=0),
+                spans=self.spans + riders * SPAN.size,
+                contexts=self.part_contexts + (riders + 1) * CONTEXT.size,
+            ),
+        )
 
     @property
     def replayable(self) -> bool:
         """Whether a CUDA graph may serve the pass. Image features are uploaded between its launches."""
-        return not any(span.embedded for span in self.host_spans)
+        wide_and_mixed = self.shape.riders and self.shape.tokens > MAX_REPLAYED_MIXED_TOKENS
+        return not wide_and_mixed and not any(span.embedded for span in self.host_spans)
 
 
 def max_samples(config: BackendConfig) -> int:
@@ -105,7 +139,8 @@ def max_bytes(config: BackendConfig) -> int:
     tokens, samples = config.pass_tokens, max_samples(config)
     tables = config.slots * (config.span_pages * INT.size + MAX_BIASES * BIAS.itemsize)
     masks = samples * ceil_div(config.tokenizer_size, MASK_WORD_BITS) * INT.size
-    return round_up(PassShape(config.slots, tokens, tokens, samples, tokens).offsets()[-1] + tables + masks, SPAN.size)
+    largest = PassShape(config.slots, tokens, tokens, samples, tokens, riders=1)
+    return round_up(largest.offsets()[-1] + tables + masks, SPAN.size)
 
 
 class Packer:
@@ -125,20 +160,32 @@ class Packer:
         at, data = self._at, self._data
         if targets:
             self._host[at.targets :].view(np.int32)[: len(targets)] = targets
-        spans, contexts = int(at.spans), int(at.contexts)
-        all_keys = self._shape.tokens + sum(span.start for span in batch)
-        row = keys = 0
+        spans, row, contexts = int(at.spans), 0, []
         for index, span in enumerate(batch):
             length = len(span.tokens)
             SPAN.pack_into(data, spans + index * SPAN.size, row, length, span.start, span.slot)
-            CONTEXT.pack_into(data, contexts + index * CONTEXT.size, self._list(span.pages), keys / all_keys)
+            contexts.append((self._list(span.pages), span.start + length))
             self._pack_tokens(row, span)
             if span.sample or self._shape.verifies:
                 self._pack_samples(index, row, span, samplings[span.slot], sampled_drafts)
-            keys += span.start + length
             row += length
-        CONTEXT.pack_into(data, contexts + len(batch) * CONTEXT.size, 0, 1.0)
+        self._pack_contexts(int(at.contexts), contexts)
+        if riders := self._shape.riders:
+            self._pack_contexts(self._pack_contexts(int(at.part_contexts), contexts[:riders]), contexts[riders:])
         return int(at.tables) + self._listed * INT.size
+
+    def pack_deferrals(self, deferrals: Sequence[Deferral]) -> None:
+        for index, deferral in enumerate(deferrals):
+            DEFERRAL.pack_into(self._data, int(self._at.deferrals) + index * DEFERRAL.size, *deferral)
+
+    def _pack_contexts(self, offset: int, contexts: list[tuple[int, int]]) -> int:
+        """Each context is (where its pages are listed, its keys). Returns the offset that follows them."""
+        before, all_keys = 0, sum(keys for _, keys in contexts)
+        for pages_at, keys in (*contexts, (0, 0)):
+            CONTEXT.pack_into(self._data, offset, pages_at, before / all_keys)
+            before += keys
+            offset += CONTEXT.size
+        return offset
 
     def _list(self, values: NDArray[np.int32]) -> int:
         """Append to the tables, and return the index of the first value."""

@@ -37,7 +37,7 @@ class Scratch(Enum):
     # Attention, DeltaNet and MoE. Unless stated, until the layer returns.
     ATTENTION_PARTIALS = "Attention's results for each split of the keys."
     DELTA_FACTORS = "DeltaNet's solved chunks."
-    DELTA_UPDATES = "One for each DeltaNet layer: the state updates of a verifying pass, until they are committed."
+    DELTA_UPDATES = "One for each DeltaNet layer: a verifying pass's updates or pending ones, until they are applied."
     DELTA_LAYERS = "The addresses of each DeltaNet layer's states and records. Written once."
     MOE_SCORES = "The router's scores."
     MOE_CHOICES = "Each token's experts and their weights."

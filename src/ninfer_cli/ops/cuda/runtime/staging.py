@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.gpu.device import Bytes, Pointer, host_buffer
 from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS, Batch, Sampling
+from ninfer_cli.ops.cuda.runtime.deferral import Deferral
 from ninfer_cli.ops.cuda.runtime.inputs import INT, Inputs, Packer, PassShape, max_bytes, max_samples
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
@@ -55,12 +56,18 @@ class PinnedStaging:
         return inputs, workspace.scratch(Scratch.LIST, LIST_BYTES)
 
     def send(
-        self, batch: Batch, shape: PassShape, target_ids: Sequence[int] = (), sampled_drafts: bool = False
+        self,
+        batch: Batch,
+        shape: PassShape,
+        target_ids: Sequence[int] = (),
+        sampled_drafts: bool = False,
+        deferrals: Sequence[Deferral] = (),
     ) -> Inputs:
         self._passes.append(self._passes.pop(0))
         buffers = self._passes[-1]
         buffers.wait()
         packer = Packer(buffers.inputs, shape, self._tokenizer_size)
+        packer.pack_deferrals(deferrals)
         size = packer.pack(batch, self.samplings, target_ids, sampled_drafts)
         self._device.upload(self._inputs, buffers.inputs[:size])
         return Inputs.at(self._inputs, shape, batch)
