@@ -92,6 +92,6 @@ def test_a_workload_reaches_every_kernel_and_route(names, left_out, large_blocks
     projections = [dict(kernel.parameters) for kernel in kernels if kernel.name == "gemm_mma"]
     assert {each["TILE_M"] for each in projections} == {1, 8, 16, 24, 32, 40, 48, 56, 64, *large_blocks}
     assert any(each["SPLIT_K"] > 1 for each in projections)
-    assert len({dict(kernel.parameters)["KV"] for kernel in kernels if kernel.name == "attention_flash"}) == 3
+    assert len({dict(kernel.parameters)["KV"] for kernel in kernels if "attention_flash" in kernel.name}) == 3
     assert all((device.gemms or "gemm_wgmma" in device.names) and device.replays for device in devices[:2])
     assert any(device.gemms for device in devices)

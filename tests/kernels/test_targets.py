@@ -34,6 +34,7 @@ HOT = {
     "gemm_grouped",
     "weights_dequantise",
     "attention_flash",
+    "attention_flash_decode",
     "attention_flash_wgmma",
     "delta_step",
     "delta_scan",
@@ -144,7 +145,8 @@ def covering_set(capability):
     unused = unused if capability == 120 else unused | FP4_ROUTE
     assert (
         chosen.keys()
-        >= {*FILES, *product(["residual_embed"], DECODERS.values()), *product(["attention_flash"], CODECS)} - unused
+        >= {*FILES, *product(["residual_embed"], DECODERS.values()), *product(["attention_flash_decode"], CODECS)}
+        - unused
     )
     return list(dict.fromkeys(chosen.values()))
 

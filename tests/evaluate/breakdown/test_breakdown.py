@@ -30,6 +30,7 @@ SECONDS = {
     "gemm_wgmma": 2e-3,
     "library": 3e-3,
     "attention_flash": 5e-3,
+    "attention_flash_decode": 5e-3,
     "attention_flash_wgmma": 5e-3,
 }
 OTHER_SECONDS = 1e-3

@@ -123,7 +123,7 @@ def _cublas(gemm: Gemm, shape: MatrixShape) -> KernelWork:
 
 def _attention(launch: Launch, workload: Workload) -> KernelWork:
     kernel, tokens = launch.kernel, workload.spans * workload.tokens
-    key = KernelKey(kernel.name.removesuffix("_wgmma"))
+    key = KernelKey(kernel.name.removesuffix("_wgmma").removesuffix("_decode"))
     heads, kv_heads, size = (_number(kernel, name) for name in ("HEADS", "KV_HEADS", "HEAD_SIZE"))
     query_bytes = tokens * heads * size * BF16_BYTES
     if kernel.name == "attention_merge":

@@ -1,13 +1,15 @@
-// Causal prefill attention over unquantised pages, on Hopper's wgmma. Parameters and grid are as in attention/flash.cu.
+// Causal prefill attention on Hopper's wgmma. Parameters and grid are as in attention/flash.cu.
 //
 // It is warp-specialised: one producer warpgroup copies, and two consumers compute. Key and value tiles alternate in a
 // multistage pipeline: load 2i is the keys of tile i, and load 2i + 1 its values. A consumer issues QK of tile i
 // together with PV of tile i - 1, and does the softmax of tile i while that PV is still running.
+//
+// Quantised planes land in CODE_STAGES further buffers, by TMA, and the producer dequantises them into the pipeline.
 
 #include "arch/ptx/tma.cuh"
 #include "arch/ptx/wgmma.cuh"
-#include "attention/block.cuh"
-#include "attention/kv_cache.cuh"
+#include "attention/softmax.cuh"
+#include "attention/tile_loader.cuh"
 
 constexpr int SUBTILES = HEAD_SIZE / SWIZZLE_COLUMNS;
 constexpr int SUBTILE_RUNS = SWIZZLE_COLUMNS / VECTOR;
@@ -16,23 +18,41 @@ constexpr int ROUND_ROWS = WARPGROUP / SUBTILE_RUNS;
 constexpr int KEY_STEPS = BLOCK_N / MMA_K;
 constexpr int SUBTILE_STEPS = SWIZZLE_COLUMNS / MMA_K;
 constexpr int CONSUMER_GROUPS = 2;
-constexpr int CONSUMER_REGISTERS = 232;
-constexpr int PRODUCER_REGISTERS = 40;
-static_assert(THREADS == (CONSUMER_GROUPS + 1) * WARPGROUP && WARPS_M * WARP == CONSUMER_GROUPS * WARPGROUP);
-static_assert(BLOCK_N == PAGE_TOKENS && WARPS_N == 1 && CAUSAL && !WINDOW && !KV::QUANTISED && STAGES >= 3);
+constexpr int CONSUMER_REGISTERS = KV::QUANTISED ? 224 : 232;
+constexpr int PRODUCER_REGISTERS = KV::QUANTISED ? 56 : 40;
+constexpr int CODE_STAGES = 2;
+static_assert(THREADS == (CONSUMER_GROUPS + 1) * WARPGROUP && BLOCK_M == CONSUMER_GROUPS * WARPGROUP / WARP * MMA_M);
+static_assert(BLOCK_N == PAGE_TOKENS && CAUSAL && !WINDOW && STAGES >= 3);
 
 using Scores = float[SCORE_FRAGMENTS][4];
 using Probs = u32[KEY_STEPS][4];
+
+template <class Codec, bool QUANTISED = Codec::QUANTISED>
+struct CodeBuffers {};
+
+template <class Codec>
+struct __align__(VECTOR_BYTES) CodeBuffers<Codec, true> {
+  typename Codec::StoredPlane planes[CODE_STAGES];
+};
 
 struct Shared {
   SwizzledTile<BLOCK_M> queries[SUBTILES];
   SwizzledTile<BLOCK_N> pipeline[STAGES][SUBTILES];
   Mbarrier full[STAGES];
   Mbarrier empty[STAGES];
+  Mbarrier landed[CODE_STAGES];
+  CodeBuffers<KV> codes;
 
   __device__ SmemDescriptor acquire(int load) {
     full[load % STAGES].wait(load / STAGES);
     return SmemDescriptor::of(pipeline[load % STAGES]);
+  }
+
+  __device__ auto& claim(int load) {
+    if (load >= STAGES) {
+      empty[load % STAGES].wait(load / STAGES - 1);
+    }
+    return pipeline[load % STAGES];
   }
 
   __device__ void release(int load) {
@@ -57,21 +77,70 @@ __device__ inline void cp_async_swizzled(SwizzledTile<ROWS> (&subtiles)[SUBTILES
 }
 
 // The queries arrive with the first load.
-__device__ inline void produce(const BlockInfo& block, const int* page_table, const KV::Page* cache, Shared& shared) {
+template <class Codec>
+__device__ inline void produce(TileLoader& loader, CodeBuffers<Codec, false>&, Shared& shared) {
+  const BlockInfo& block = loader.block;
 #pragma unroll 1
   for (int load = 0; load < 2 * block.tiles; ++load) {
-    const int first_key = block.first_key_of(load / 2);
-    const KV::Page& page = cache[page_index(page_table[first_key / PAGE_TOKENS], block.kv_head)];
-    const operand* plane = page.planes[load % 2 ? VALUES_PLANE : KEYS_PLANE][0];
-    if (load >= STAGES) {
-      shared.empty[load % STAGES].wait(load / STAGES - 1);
-    }
-    cp_async_swizzled(shared.pipeline[load % STAGES], block.keys - first_key,
+    const typename Codec::Page& page = loader.page_of(load, 0);
+    const operand* plane = page.planes[load % 2][0];
+    cp_async_swizzled(shared.claim(load), block.keys - block.first_key_of(load / 2),
                       [&](int row) { return plane + row * HEAD_SIZE; });
     shared.full[load % STAGES].arrive_after_cp_async();
   }
   cp_async_commit();
   cp_async_wait<0>();
+}
+
+// Two threads share a row. Eight neighbouring ones have eight rows and start at different pieces, which keeps both
+// their loads and their swizzled stores in different banks.
+template <class Plane, class Codes>
+__device__ inline void dequantise(SwizzledTile<BLOCK_N> (&subtiles)[SUBTILES], const Codes& codes, int valid) {
+  const u32 row = threadIdx.x % BLOCK_N;
+  const u32 first = threadIdx.x % WARPGROUP / BLOCK_N;
+  constexpr int TOGETHER = Plane::FIELDS > 4 ? 1 : 2;  // as many pieces as the registers hold
+#pragma unroll TOGETHER
+  for (int i = 0; i < Plane::PIECES; i += WARPGROUP / BLOCK_N) {
+    const u32 piece = first + i;
+    if (Plane::PIECES > 1 || first == 0) {
+      Plane::dequantise(codes, row, piece ^ row % SWIZZLE_ROWS % Plane::PIECES, valid, [&](u32 column, uint4 values) {
+        *subtiles[column / SWIZZLE_COLUMNS].run(row, column / VECTOR % SUBTILE_RUNS) = values;
+      });
+    }
+  }
+}
+
+template <class Codec>
+__device__ inline void produce(TileLoader& loader, CodeBuffers<Codec, true>& buffers, Shared& shared) {
+  const BlockInfo& block = loader.block;
+  const bool fetches = threadIdx.x % WARPGROUP < WARP;
+  auto fetch = [&](int load) {
+    Codec::with_plane(loader.page_of(load, 0), load % 2, [&](auto, const auto& stored) {
+      if (lane_index() == 0) {
+        shared.landed[load % CODE_STAGES].arrive_expect_tx(sizeof(stored));
+        shared.landed[load % CODE_STAGES].tma_load(&buffers.planes[load % CODE_STAGES], &stored, sizeof(stored));
+      }
+    });
+  };
+  for (int load = 0; fetches && load < min(CODE_STAGES, 2 * block.tiles); ++load) {
+    fetch(load);
+  }
+  cp_async_commit();
+  cp_async_wait<0>();
+#pragma unroll 1
+  for (int load = 0; load < 2 * block.tiles; ++load) {
+    auto& subtiles = shared.claim(load);
+    shared.landed[load % CODE_STAGES].wait(load / CODE_STAGES);
+    Codec::with_plane(buffers.planes[load % CODE_STAGES], load % 2, [&](auto plane, const auto& codes) {
+      dequantise<decltype(plane)>(subtiles, codes, block.keys - block.first_key_of(load / 2));
+    });
+    fence_proxy_async();
+    shared.full[load % STAGES].arrive_as_warp();
+    if (fetches && load + CODE_STAGES < 2 * block.tiles) {
+      shared.acquire(load);  // then no warp still reads the codes
+      fetch(load + CODE_STAGES);
+    }
+  }
 }
 
 __device__ inline void issue_qk(Scores& scores, SmemDescriptor queries, SmemDescriptor keys) {
@@ -121,7 +190,7 @@ __device__ inline void consume(const BlockInfo& block, SmemDescriptor queries, f
   auto exponentiate = [&](int tile, float (&rescales)[2]) {
     fence_registers(scores);
     shared.release(2 * tile);
-    block.mask(scores, block.first_key_of(tile));
+    mask(scores, block, block.first_key_of(tile));
     softmax.exponentiate(scores, scale, [&](int side, float top) { rescales[side] = softmax.update_max(side, top); });
     fence_registers(scores);
   };
@@ -163,8 +232,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   Shared& shared = swizzled_memory<Shared>();
   const BlockInfo block = {{contexts, extra_splits, longest}, spans};
   if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].init(WARPGROUP);
-    shared.empty[threadIdx.x].init(WARPS_M);
+    shared.full[threadIdx.x].init(KV::QUANTISED ? WARPGROUP / WARP : WARPGROUP);
+    shared.empty[threadIdx.x].init(BLOCK_M / MMA_M);
+  }
+  if (threadIdx.x < CODE_STAGES) {
+    shared.landed[threadIdx.x].init(1);
   }
   __syncthreads();
   pdl_wait();
@@ -176,8 +248,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (warpgroup == CONSUMER_GROUPS) {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (block.tiles > 0) {
-      cp_async_swizzled(shared.queries, block.rows, [&](int row) { return block.query_of(row, queries, stride); });
-      produce(block, tables + contexts[block.span_index].pages_at, cache, shared);
+      cp_async_swizzled(shared.queries, block.rows, [&](int row) { return queries + block.offset_of(row, stride); });
+      TileLoader loader = {block, tables + contexts[block.span_index].pages_at, cache};
+      produce(loader, shared.codes, shared);
     }
   } else {
     setmaxnreg_inc<CONSUMER_REGISTERS>();
@@ -186,6 +259,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       const auto own_queries = SmemDescriptor::of(shared.queries).at(warpgroup * BLOCK_M / CONSUMER_GROUPS, 0);
       consume(block, own_queries, scale, softmax, shared);
     }
-    block.store(softmax, gates, stride, partials, output);
+    softmax.store(block, gates, stride, partials, output);
   }
 }

@@ -8,14 +8,15 @@
 //   append(page, plane, token, x)
 //   Tile<BLOCK_N>         part of a plane in shared memory
 //   load_async(tile, page, plane, first_token, valid) the block starts copying a tile
-//   mma_qk(scores, queries, tile, first, valid)       scores += 16 queries times the keys from row `first` on
-//   mma_pv(outputs, probs, tile, first, valid)        outputs += probs times the 16 values from row `first` on
+//   visit_keys(tile, first, visit)                    calls visit(column, A fragment) along the 16 keys from `first` on
+//   load_values(patch, tile, first, column, valid)    reads the ValuePatch that starts at that row and column
 //   ROTATES_VALUES        whether `append` puts values through the Hadamard transform, which outputs must undo
 //   QUANTISED             whether a tile holds codes rather than operands; if so there is also
-//   dequantise(operands, tile, plane, valid)          the block decodes a tile into one of Bf16Kv
+//   with_plane(tile or page, plane, visit)            calls visit(the plane's struct, its codes), for `dequantise`
 //
 // In `transform` and `append` a whole warp takes part, and lane i holds values 8i to 8i + 7 of one head, if there are
 // that many. A tile's rows from `valid` on count as zeros, since the cache is never cleared and may hold anything.
+// `visit_keys` may give anything for them, as their scores are masked.
 #pragma once
 
 #include "kv/bf16.cuh"

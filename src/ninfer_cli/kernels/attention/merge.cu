@@ -1,4 +1,4 @@
-// Merges the split-KV partial results of attention/flash.cu and applies the gate.
+// Merges the split-KV partial results of FlashAttention and applies the gate.
 //
 // Parameters: HEADS, KV_HEADS, HEAD_SIZE, GATED.
 // Grid: (heads, the longest span's tokens, spans). Warps divide the splits, and a lane takes eight values.

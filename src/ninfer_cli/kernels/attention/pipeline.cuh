@@ -1,48 +1,49 @@
-// The multistage cp.async pipeline of attention/flash.cu. Needs the parameters KV, WARPS_M, BLOCK_N and STAGES.
+// The multistage cp.async pipelines of attention. Needs the parameters of attention/flash.cu.
 //
-// Load 2i is the keys of tile i, and load 2i + 1 its values. While warps read one load, STAGES - 1 more are in flight,
-// each in its own cp.async group. acquire(load, valid, prefetch) waits for a load, calls prefetch(a later load) once
-// that has a free buffer, and returns a tile for the codec `Reader`.
+// While warps read one load, STAGES - 1 more are in flight. `acquire` waits for a load, with a barrier, and starts a
+// later one in the buffer that has become free.
 #pragma once
 
-#include "attention/kv_cache.cuh"
+#include "attention/tile_loader.cuh"
 
 // Warps read a tile where it lands.
-template <class Codec, bool DEQUANTISES>
 struct Pipeline {
-  using Reader = Codec;
-  static constexpr int BUFFERS = STAGES;
-  typename Codec::template Tile<BLOCK_N> buffers[BUFFERS];
+  KvTile buffers[STAGES];
 
-  template <class Prefetch>
-  __device__ const auto& acquire(int load, int /* valid */, Prefetch prefetch) {
+  __device__ const KvTile& acquire(TileLoader& loader, int load) {
     cp_async_wait<STAGES - 2>();
     __syncthreads();
-    prefetch(load + STAGES - 1);
-    cp_async_commit();
-    return buffers[load % BUFFERS];
+    loader.load_async(buffers[u32(load + STAGES - 1) % STAGES], load + STAGES - 1);
+    return buffers[u32(load) % STAGES];
   }
 };
 
 // The block dequantises a tile once for all its warps, which frees the tile's buffer at once.
 template <class Codec>
-struct Pipeline<Codec, true> {
-  using Reader = Bf16Kv;
-  static constexpr int BUFFERS = STAGES - 1;
-  typename Codec::template Tile<BLOCK_N> buffers[BUFFERS];
-  Reader::Tile<BLOCK_N> operands;
+struct DequantisingPipeline {
+  KvTile buffers[STAGES - 1];
+  Bf16Kv::Tile<BLOCK_N> operands[1];
 
-  template <class Prefetch>
-  __device__ const auto& acquire(int load, int valid, Prefetch prefetch) {
+  // Neighbouring threads take neighbouring rows, whose padding keeps them in different banks.
+  __device__ const auto& acquire(TileLoader& loader, int load) {
+    KvTile& buffer = buffers[u32(load) % (STAGES - 1)];
+    const int valid = loader.block.keys - loader.block.first_key_of(load / 2);
     cp_async_wait<STAGES - 2>();
     __syncthreads();
-    Codec::dequantise(operands, buffers[load % BUFFERS], load % 2, valid);
+    Codec::with_plane(buffer[0], load % 2, [&](auto plane, const auto& codes) {
+      constexpr int TASKS = BLOCK_N * plane.PIECES;
+#pragma unroll 2
+      for (int first = 0; first < TASKS; first += THREADS) {
+        const u32 task = first + threadIdx.x;
+        const int row = (THREADS % BLOCK_N == 0 ? threadIdx.x : task) % BLOCK_N;
+        if (TASKS % THREADS == 0 || task < TASKS) {
+          plane.dequantise(codes, row, task / BLOCK_N, valid,
+                           [&](int column, uint4 values) { store_as(&operands[0].rows[row][column], values); });
+        }
+      }
+    });
     __syncthreads();
-    prefetch(load + STAGES - 1);
-    cp_async_commit();
+    loader.load_async(buffer, load + STAGES - 1);
     return operands;
   }
 };
-
-// The block dequantises where WARPS_N is 1, since every warp would otherwise decode every key.
-using KvPipeline = Pipeline<KV, KV::QUANTISED && WARPS_M * WARP == THREADS>;

@@ -1,4 +1,4 @@
-// Split-KV: how attention/flash.cu divides contexts for attention/merge.cu. Needs HEADS and HEAD_SIZE.
+// Split-KV: how the FlashAttention kernels divide contexts for attention/merge.cu. Needs HEADS and HEAD_SIZE.
 //
 // Each span has one split, and the extra ones go to the spans in proportion to their contexts, so that one long context
 // among short ones is still read by the whole GPU. A global split is numbered over the whole pass.
@@ -13,7 +13,7 @@ constexpr float MIN_SCORE = -1e30f;  // finite, so that the difference of two is
 struct __align__(16) Partial {
   float values[HEAD_SIZE];
   float row_max;  // the base-2 exponent that its probabilities are relative to
-  float sum;      // 0 if it saw no key, and then `values` is not written
+  float sum;      // 0 if it saw no key, and then `values` may not be written
 };
 
 struct SplitKv {

@@ -1,11 +1,7 @@
 // The unquantised KV format: tensor-core operands. attention/kv_cache.cuh describes the members.
 #pragma once
 
-#include "common/fragments.cuh"
-#include "common/pass.cuh"
-
-constexpr int KEYS_PLANE = 0;
-constexpr int VALUES_PLANE = 1;
+#include "patch.cuh"
 
 struct Bf16Kv {
   static constexpr bool QUANTISED = false;
@@ -37,20 +33,23 @@ struct Bf16Kv {
     cp_async_rows(tile.rows, valid, [&](int row) { return first + row * HEAD_SIZE; });
   }
 
-  template <int FRAGMENTS, int BLOCK_N>
-  __device__ static void mma_qk(float (&scores)[FRAGMENTS][4], const PaddedRow<HEAD_SIZE>* queries,
-                                const Tile<BLOCK_N>& tile, int first, int /* valid */) {
+  template <int BLOCK_N, class Visit>
+  __device__ static void visit_keys(const Tile<BLOCK_N>& tile, int first, Visit visit) {
 #pragma unroll
     for (int column = 0; column < HEAD_SIZE; column += MMA_K) {
-      u32 query[4];
-      load_a_fragment(query, queries, column);
-      mma_nt(scores, query, tile.rows + first, column);
+      u32 keys[4];
+      load_a_fragment(keys, tile.rows + first, column);
+      visit(column, keys);
     }
   }
 
-  template <int FRAGMENTS, int BLOCK_N>
-  __device__ static void mma_pv(float (&outputs)[FRAGMENTS][4], const u32 (&probs)[4], const Tile<BLOCK_N>& tile,
-                                int first, int /* valid */) {
-    mma_nn(outputs, probs, tile.rows + first);
+  template <int BLOCK_N>
+  __device__ static void load_values(ValuePatch& patch, const Tile<BLOCK_N>& tile, int first, int column,
+                                     int /* valid */) {
+    const int own_column = within_head(column + lane_index() / VECTOR * VECTOR);
+#pragma unroll
+    for (int i = 0; i < PATCH / VECTOR; ++i) {
+      ldmatrix_x4_trans(patch[i], &tile.rows[first + i * VECTOR + lane_index() % VECTOR][own_column]);
+    }
   }
 };

@@ -11,7 +11,6 @@ namespace kv {
 struct Int8 : Plane<8, 64, HalfScale> {
   static constexpr int GROUP_SIZE = 64;
   static constexpr int RUN = PIECE_SIZE;
-  static constexpr int RUNS = PIECES;
   static constexpr int GROUP_RUNS = GROUP_SIZE / RUN;
   static constexpr float MAX_CODE = 127.0f;
   static constexpr int CODE_OFFSET = 128;
@@ -40,95 +39,63 @@ struct Int8 : Plane<8, 64, HalfScale> {
     store(stored, token, fields, scale);
   }
 
-  // Register 2r + h of a load is run r of the lane's key in fragment h.
-  template <int FRAGMENTS, int BLOCK_N>
-  __device__ static void mma_qk(float (&scores)[FRAGMENTS][4], const PaddedRow<HEAD_SIZE>* queries,
-                                const Tile<BLOCK_N>& tile, int first, int valid) {
+  // Register 2r + h of a load is run r of key 8h + g.
+  template <int BLOCK_N, class Visit>
+  __device__ static void visit_keys(const Tile<BLOCK_N>& tile, int first, Visit visit) {
     const int key = first + lane_index() / QUAD;
 #pragma unroll
-    for (int group_run = 0; group_run < RUNS; group_run += GROUP_RUNS) {
-      const Scale scales[2] = {scale_of(tile, key, group_run, valid),
-                               scale_of(tile, key + MMA_N, group_run, valid)};
+    for (int group = 0; group < GROUPS; ++group) {
+      const Scale top = {tile.scales[group][key].value()};
+      const Scale bottom = {tile.scales[group][key + MMA_N].value()};
 #pragma unroll
-      for (int run = group_run; run < group_run + GROUP_RUNS; run += 2) {
+      for (int run = group * GROUP_RUNS; run < (group + 1) * GROUP_RUNS; run += 2) {
         u32 words[4];
         load_a_fragment(words, tile.units + first, run * VECTOR);
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
-          u32 query[4];
-          load_a_fragment(query, queries, (run + r) * RUN);
-#pragma unroll
-          for (int h = 0; h < 2; ++h) {
-            const u32 word = words[2 * r + h];
-            mma(scores[h], query, pair(word, 0, scales[h], scales[h]), pair(word, 1, scales[h], scales[h]));
-          }
+          const u32 keys[4] = {pair(words[2 * r], 0, top, top), pair(words[2 * r + 1], 0, bottom, bottom),
+                               pair(words[2 * r], 1, top, top), pair(words[2 * r + 1], 1, bottom, bottom)};
+          visit((run + r) * RUN, keys);
         }
       }
     }
   }
 
-  // Register 2r + h of a load is a twin of run r, for tokens 8h + 2c and 8h + 2c + 1 in lane 4g + c.
-  template <int FRAGMENTS, int BLOCK_N>
-  __device__ static void mma_pv(float (&outputs)[FRAGMENTS][4], const u32 (&probs)[4], const Tile<BLOCK_N>& tile,
-                                int first, int valid) {
-    const int lane = lane_index();
-#pragma unroll
-    for (int group_run = 0; group_run < RUNS; group_run += GROUP_RUNS) {
-      Scale scales[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        scales[i] = scale_of(tile, first + i / 2 * MMA_N + lane % QUAD * 2 + i % 2, group_run, valid);
-      }
-#pragma unroll
-      for (int run = group_run; run < group_run + GROUP_RUNS; run += 2) {
-        u32 words[4];
-        ldmatrix_x4_trans(words, &tile.units[first + lane % 16][(run + lane / 16) * VECTOR]);
-#pragma unroll
-        for (int r = 0; r < 2; ++r) {
-#pragma unroll
-          for (int side = 0; side < 2; ++side) {
-            const u32 early = pair(words[2 * r], side, scales[0], scales[1]);
-            const u32 late = pair(words[2 * r + 1], side, scales[2], scales[3]);
-            mma(outputs[2 * (run + r) + side], probs, early, late);
-          }
-        }
-      }
-    }
-  }
-
-  // A thread takes part of a row: a whole group, or less if that would leave threads idle. Neighbouring threads
-  // take neighbouring rows, whose padding keeps them in different banks.
+  // Register i of a load is twin g of a run, for tokens 8i + 2c and 8i + 2c + 1. Each lane converts one token's scale.
   template <int BLOCK_N>
-  __device__ static void dequantise(PaddedRow<HEAD_SIZE> (&operands)[BLOCK_N], const Tile<BLOCK_N>& tile, int valid) {
-    constexpr int THREAD_RUNS = BLOCK_N * RUNS / THREADS;
-    constexpr int TASK_RUNS = THREAD_RUNS >= GROUP_RUNS ? GROUP_RUNS : THREAD_RUNS >= 2 ? 2 : 1;
-    constexpr int TASKS = BLOCK_N * RUNS / TASK_RUNS;
-#pragma unroll 1
-    for (u32 task = threadIdx.x; task < TASKS; task += THREADS) {
-      const int row = task % BLOCK_N;
-      const int first_run = task / BLOCK_N * TASK_RUNS;
-      const Scale scale = scale_of(tile, row, first_run, valid);
-      uint4 runs[TASK_RUNS];
+  __device__ static void load_values(ValuePatch& patch, const Tile<BLOCK_N>& tile, int first, int column, int valid) {
+    const int lane = lane_index();
+    const float own = scale_of(tile, u32(column) / GROUP_SIZE, first + lane, valid);
+    u32 words[PATCH / RUN][4];
 #pragma unroll
-      for (int i = 0; i < TASK_RUNS; ++i) {
-        runs[i] = load_as<uint4>(&tile.units[row][(first_run + i) * VECTOR]);
-      }
+    for (int run = 0; run < PATCH / RUN; ++run) {
+      ldmatrix_x4_trans(words[run], &tile.units[first + lane][u32(column) / FIELDS + run * VECTOR]);
+    }
 #pragma unroll
-      for (int i = 0; i < 2 * TASK_RUNS; ++i) {
-        const uint4& run = runs[i / 2];
-        const uint4 pairs = make_uint4(pair(run.x, i % 2, scale, scale), pair(run.y, i % 2, scale, scale),
-                                       pair(run.z, i % 2, scale, scale), pair(run.w, i % 2, scale, scale));
-        store_as(&operands[row][first_run * RUN + i * VECTOR], pairs);
+    for (int i = 0; i < PATCH / VECTOR; ++i) {
+      const int token = i * VECTOR + lane % QUAD * 2;
+      const Scale early = {__shfl_sync(ALL_LANES, own, token)};
+      const Scale late = {__shfl_sync(ALL_LANES, own, token + 1)};
+#pragma unroll
+      for (int j = 0; j < PATCH / VECTOR; ++j) {
+        patch[i][j] = pair(words[j / FIELDS][i], j % FIELDS, early, late);
       }
+    }
+  }
+
+  template <class Codes, class Store>
+  __device__ static void dequantise(const Codes& codes, int row, u32 run, int valid, Store store) {
+    const Scale scale = {scale_of(codes, run / GROUP_RUNS, row, valid)};
+    const uint4 words = load_as<uint4>(&codes.units[row][run * VECTOR]);
+#pragma unroll
+    for (int side = 0; side < FIELDS; ++side) {
+      store(run * RUN + side * VECTOR,
+            make_uint4(pair(words.x, side, scale, scale), pair(words.y, side, scale, scale),
+                       pair(words.z, side, scale, scale), pair(words.w, side, scale, scale)));
     }
   }
 
  private:
-  template <int BLOCK_N>
-  __device__ static Scale scale_of(const Tile<BLOCK_N>& tile, int row, int run, int valid) {
-    return {tile.scale(run / GROUP_RUNS, row, valid)};
-  }
-
   // The operands from one side of each of a word's two twins.
   __device__ static u32 pair(u32 word, int side, Scale low, Scale high) {
     return pack_operands(low.decode(word, side), high.decode(word, side + 2));

@@ -1,4 +1,4 @@
-// Codes of a sign and one of eight magnitudes, looked up with __byte_perm.
+// Codes of a sign and one of eight magnitudes, looked up by permuting bytes.
 #pragma once
 
 #include "rounding.cuh"
@@ -22,12 +22,13 @@ struct SignedLevels {
     constexpr u32 BY_FIELDS = 0x3120;
     constexpr u32 EVEN_BYTES = 0x6240;
     constexpr u32 ODD_BYTES = 0x7351;
+    constexpr u32 LEVELS = 0x77777777u;
     constexpr u32 SIGNS = 0x80808080u;
-    const u32 levels = __byte_perm(word, 0, BY_FIELDS);
+    const u32 levels = __byte_perm(word, 0, BY_FIELDS) & LEVELS;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const u32 low = __byte_perm(TABLES[0][0], TABLES[0][1], levels >> 16 * i);
-      const u32 high = and_or(word << BITS * i, SIGNS, __byte_perm(TABLES[1][0], TABLES[1][1], levels >> 16 * i));
+      const u32 low = permute_bytes(TABLES[0][0], TABLES[0][1], levels >> 16 * i);
+      const u32 high = and_or(word << BITS * i, SIGNS, permute_bytes(TABLES[1][0], TABLES[1][1], levels >> 16 * i));
       pairs[2 * i] = __byte_perm(low, high, EVEN_BYTES);
       pairs[2 * i + 1] = __byte_perm(low, high, ODD_BYTES);
     }

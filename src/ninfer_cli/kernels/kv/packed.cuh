@@ -19,8 +19,8 @@ struct Packed : Plane<Quantiser::BITS, Quantiser::GROUP_SIZE, typename Quantiser
   using Layout::GROUPS;
   using Layout::PIECE_SIZE;
   using Layout::PIECES;
+  using Layout::scale_of;
   static constexpr int GROUP_FIELDS = Quantiser::GROUP_SIZE / VECTOR;
-  static constexpr int LANE_GROUPS = ceil_div(GROUPS, QUAD);  // four lanes divide the scales that they all need
 
   __device__ static void append(typename Layout::Stored& stored, int token, const Vector& x) {
     u32 fields[VECTOR];
@@ -28,16 +28,18 @@ struct Packed : Plane<Quantiser::BITS, Quantiser::GROUP_SIZE, typename Quantiser
     Layout::store(stored, token, fields, scale);
   }
 
-  // Register 2p + h of a load is from piece p of the lane's key in fragment h.
-  template <class Tile>
-  __device__ static void mma_qk(float (&scores)[2][4], const PaddedRow<HEAD_SIZE>* queries, const Tile& tile, int first,
-                                int valid) {
+  // Register 2p + h of a load is from piece p of key 8h + g. A key's four lanes divide the conversion of its scales.
+  template <class Tile, class Visit>
+  __device__ static void visit_keys(const Tile& tile, int first, Visit visit) {
     constexpr u32 HALF_TWICE[2] = {0x1010, 0x3232};
-    const int lane = lane_index();
+    const int key = first + lane_index() / QUAD;
+    u32 own[ceil_div(GROUPS, QUAD)];
+#pragma unroll
+    for (int i = 0; i < ceil_div(GROUPS, QUAD); ++i) {
+      const auto& scales = tile.scales[(i * QUAD + lane_index() % QUAD) % GROUPS];
+      own[i] = scale_pair(scales[key].value(), scales[key + MMA_N].value());
+    }
     u32 scales[GROUPS];
-    const int key = first + lane / QUAD;
-    u32 own[LANE_GROUPS];
-    load_scales(own, tile, lane % QUAD, key, key + MMA_N, valid);
 #pragma unroll
     for (int group = 0; group < GROUPS; ++group) {
       scales[group] = __shfl_sync(ALL_LANES, own[group / QUAD], group % QUAD, QUAD);
@@ -57,109 +59,84 @@ struct Packed : Plane<Quantiser::BITS, Quantiser::GROUP_SIZE, typename Quantiser
       }
 #pragma unroll
       for (int field = 0; field < FIELDS; field += 2) {
-        u32 query[4];
-        load_a_fragment(query, queries, piece * PIECE_SIZE + field * VECTOR);
-        mma(scores[0], query, pairs[0][field], pairs[0][field + 1]);
-        mma(scores[1], query, pairs[1][field], pairs[1][field + 1]);
+        const u32 keys[4] = {pairs[0][field], pairs[1][field], pairs[0][field + 1], pairs[1][field + 1]};
+        visit(piece * PIECE_SIZE + field * VECTOR, keys);
       }
     }
   }
 
-  // Register 2p + h of a load is unit g of piece p, for tokens 8h + 2c and 8h + 2c + 1 in lane 4g + c.
-  // Those tokens' scales are loaded by the lanes 4(4h + i) + c.
+  // Register i of a load is unit g of a piece, for tokens 8i + 2c and 8i + 2c + 1. Lane 4i + c converts their scales,
+  // and lane 16 + 4i + c those of a second group.
   template <class Tile>
-  __device__ static void mma_pv(float (&outputs)[HEAD_SIZE / MMA_N][4], const u32 (&probs)[4], const Tile& tile,
-                                int first, int valid) {
+  __device__ static void load_values(ValuePatch& patch, const Tile& tile, int first, int column, int valid) {
+    constexpr int PAIRS = PATCH / 2;
+    static_assert(PIECE_SIZE <= PATCH && 2 * Quantiser::GROUP_SIZE >= PATCH);
     const int lane = lane_index();
-    const int token = first + lane / 16 * MMA_N + lane % QUAD * 2;
-    u32 own[LANE_GROUPS];
-    load_scales(own, tile, lane / QUAD % QUAD, token, token + 1, valid);
-    u32 scales[2][GROUPS];
+    const int group = u32(column + lane / PAIRS * PATCH / 2) / Quantiser::GROUP_SIZE;
+    const int token = first + lane % PAIRS * 2;
+    const u32 own = scale_pair(scale_of(tile, group, token, valid), scale_of(tile, group, token + 1, valid));
+    u32 words[PATCH / PIECE_SIZE][4];
 #pragma unroll
-    for (int i = 0; i < 2 * GROUPS; ++i) {
-      const int h = i % 2;
-      const int group = i / 2;
-      scales[h][group] = __shfl_sync(ALL_LANES, own[group / QUAD], (h * QUAD + group % QUAD) * QUAD + lane % QUAD);
+    for (int piece = 0; piece < PATCH / PIECE_SIZE; ++piece) {
+      ldmatrix_x4_trans(words[piece], &tile.units[first + lane][u32(column) / FIELDS + piece * VECTOR]);
     }
-    u32 words[4];
 #pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece) {
-      if (piece % 2 == 0) {
-        ldmatrix_x4_trans(words, &tile.units[first + lane % 16][(piece + lane / 16) * VECTOR]);
-      }
-      u32 pairs[2][FIELDS];
+    for (int i = 0; i < PATCH / VECTOR; ++i) {
+      u32 scales[ceil_div(PATCH, Quantiser::GROUP_SIZE)];
 #pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        decode(pairs[h], words[piece % 2 * 2 + h], [&](int field) { return scales[h][group_of(piece, field)]; });
+      for (int j = 0; j < ceil_div(PATCH, Quantiser::GROUP_SIZE); ++j) {
+        scales[j] = __shfl_sync(ALL_LANES, own, j * PAIRS + i * QUAD + lane % QUAD);
       }
 #pragma unroll
-      for (int field = 0; field < FIELDS; ++field) {
-        mma(outputs[piece * FIELDS + field], probs, pairs[0][field], pairs[1][field]);
+      for (int piece = 0; piece < PATCH / PIECE_SIZE; ++piece) {
+        decode(patch[i] + piece * FIELDS, words[piece][i], [&](int field) { return scales[group_of(piece, field)]; });
       }
     }
   }
 
-  // A thread takes a piece. Neighbouring threads take neighbouring rows, whose padding keeps them in different banks.
-  template <int BLOCK_N, class Tile>
-  __device__ static void dequantise(PaddedRow<HEAD_SIZE> (&operands)[BLOCK_N], const Tile& tile, int valid) {
+  template <class Codes, class Store>
+  __device__ static void dequantise(const Codes& codes, int row, u32 piece, int valid, Store store) {
     constexpr int PIECE_GROUPS = ceil_div(FIELDS, GROUP_FIELDS);
-#pragma unroll 1
-    for (u32 task = threadIdx.x; task < BLOCK_N * PIECES; task += THREADS) {
-      const int row = task % BLOCK_N;
-      const int piece = task / BLOCK_N;
-      u32 scales[PIECE_GROUPS];
+    u32 scales[PIECE_GROUPS];
 #pragma unroll
-      for (int i = 0; i < PIECE_GROUPS; ++i) {
-        scales[i] = scale_pair(tile, group_of(piece, 0) + i, row, row, valid);
-      }
-      const uint4 units = load_as<uint4>(&tile.units[row][piece * VECTOR]);
-      const u32 words[4] = {units.x, units.y, units.z, units.w};
-      u32 pairs[4][FIELDS];
+    for (int i = 0; i < PIECE_GROUPS; ++i) {
+      const float scale = scale_of(codes, group_of(piece, 0) + i, row, valid);
+      scales[i] = scale_pair(scale, scale);
+    }
+    const uint4 units = load_as<uint4>(&codes.units[row][piece * VECTOR]);
+    const u32 words[4] = {units.x, units.y, units.z, units.w};
+    u32 pairs[4][FIELDS];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        decode(pairs[i], words[i], [&](int field) { return scales[field / GROUP_FIELDS]; });
-      }
+    for (int i = 0; i < 4; ++i) {
+      decode(pairs[i], words[i], [&](int field) { return scales[field / GROUP_FIELDS]; });
+    }
 #pragma unroll
-      for (int field = 0; field < FIELDS; ++field) {
-        const uint4 vector = make_uint4(pairs[0][field], pairs[1][field], pairs[2][field], pairs[3][field]);
-        store_as(&operands[row][piece * PIECE_SIZE + field * VECTOR], vector);
-      }
+    for (int field = 0; field < FIELDS; ++field) {
+      store(piece * PIECE_SIZE + field * VECTOR,
+            make_uint4(pairs[0][field], pairs[1][field], pairs[2][field], pairs[3][field]));
     }
   }
 
  private:
-  __device__ static constexpr int group_of(int piece, int field) {
+  __device__ static constexpr int group_of(u32 piece, int field) {
     return (piece * FIELDS + field) / GROUP_FIELDS;
   }
 
   template <class Scales>
-  __device__ static void decode(u32 (&pairs)[FIELDS], u32 word, Scales scales_of) {
-    Quantiser::decode(pairs, word);
+  __device__ static void decode(u32* pairs, u32 word, Scales scales_of) {
+    u32 codes[FIELDS];
+    Quantiser::decode(codes, word);
 #pragma unroll
     for (int field = 0; field < FIELDS; ++field) {
-      pairs[field] = fma_x2(pairs[field], scales_of(field), 0);
+      pairs[field] = fma_x2(codes[field], scales_of(field), 0);
     }
   }
 
-  // Packs two rows' scales. On fp16 they are clamped so that no value overflows; the comparison lets NaN through.
-  template <class Tile>
-  __device__ static u32 scale_pair(const Tile& tile, int group, int low_row, int high_row, int valid) {
-    auto limited = [&](int row) {
-      constexpr float LIMIT = 65000.0f / Quantiser::MAX_CODE;
-      const float scale = tile.scale(group, row, valid);
-      return !OPERANDS_ARE_BF16 && scale > LIMIT ? LIMIT : scale;
-    };
-    return pack_operands(limited(low_row), limited(high_row));
-  }
-
-  // Loads the scales of every fourth group.
-  template <class Tile>
-  __device__ static void load_scales(u32 (&own)[LANE_GROUPS], const Tile& tile, int first_group, int low_row,
-                                     int high_row, int valid) {
-#pragma unroll
-    for (int i = 0; i < LANE_GROUPS; ++i) {
-      own[i] = scale_pair(tile, (i * QUAD + first_group) % GROUPS, low_row, high_row, valid);
-    }
+  // On fp16, scales are clamped so that no value overflows. The comparison lets NaN through.
+  __device__ static u32 scale_pair(float low, float high) {
+    constexpr float LIMIT = 65000.0f / Quantiser::MAX_CODE;
+    auto limited = [](float scale) { return !OPERANDS_ARE_BF16 && scale > LIMIT ? LIMIT : scale; };
+    return pack_operands(limited(low), limited(high));
   }
 };
 

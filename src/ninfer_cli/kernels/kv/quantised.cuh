@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/hadamard.cuh"
-#include "bf16.cuh"
+#include "patch.cuh"
 
 template <class Keys, class Values, bool ROTATES = false>
 struct QuantisedKv {
@@ -19,6 +19,12 @@ struct QuantisedKv {
   union Tile {
     typename Keys::template Tile<BLOCK_N> keys;
     typename Values::template Tile<BLOCK_N> values;
+  };
+
+  // A whole plane, as a page stores it.
+  union StoredPlane {
+    typename Keys::Stored keys;
+    typename Values::Stored values;
   };
 
   __device__ static Vector transform(const Vector& x) {
@@ -42,25 +48,22 @@ struct QuantisedKv {
     }
   }
 
-  template <int FRAGMENTS, int BLOCK_N>
-  __device__ static void mma_qk(float (&scores)[FRAGMENTS][4], const PaddedRow<HEAD_SIZE>* queries,
-                                const Tile<BLOCK_N>& tile, int first, int valid) {
-    static_assert(FRAGMENTS == 2, "a warp that reads codes takes 16 keys");
-    Keys::mma_qk(scores, queries, tile.keys, first, valid);
-  }
-
-  template <int FRAGMENTS, int BLOCK_N>
-  __device__ static void mma_pv(float (&outputs)[FRAGMENTS][4], const u32 (&probs)[4], const Tile<BLOCK_N>& tile,
-                                int first, int valid) {
-    Values::mma_pv(outputs, probs, tile.values, first, valid);
+  template <int BLOCK_N, class Visit>
+  __device__ static void visit_keys(const Tile<BLOCK_N>& tile, int first, Visit visit) {
+    Keys::visit_keys(tile.keys, first, visit);
   }
 
   template <int BLOCK_N>
-  __device__ static void dequantise(Bf16Kv::Tile<BLOCK_N>& operands, const Tile<BLOCK_N>& tile, int plane, int valid) {
+  __device__ static void load_values(ValuePatch& patch, const Tile<BLOCK_N>& tile, int first, int column, int valid) {
+    Values::load_values(patch, tile.values, first, column, valid);
+  }
+
+  template <class Planes, class Visit>
+  __device__ static void with_plane(const Planes& planes, int plane, Visit visit) {
     if (plane == KEYS_PLANE) {
-      Keys::dequantise(operands.rows, tile.keys, valid);
+      visit(Keys{}, planes.keys);
     } else {
-      Values::dequantise(operands.rows, tile.values, valid);
+      visit(Values{}, planes.values);
     }
   }
 };

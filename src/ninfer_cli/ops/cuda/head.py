@@ -8,7 +8,7 @@ import numpy as np
 from ninfer_cli.gpu.device import NULL, Pointer, host_buffer
 from ninfer_cli.ops.batch import Batch, Logprobs
 from ninfer_cli.ops.config import BackendConfig
-from ninfer_cli.ops.cuda.attention.configs import MAX_DECODE_TOKENS
+from ninfer_cli.ops.cuda.attention.configs import FEW_TOKENS, MAX_DECODE_TOKENS
 from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.ops import LOGITS_ROWS
@@ -132,6 +132,7 @@ def _extreme_shapes(config: BackendConfig) -> Iterator[PassShape]:
     for tokens in dict.fromkeys(min(size, config.pass_tokens) for size in M_SUB_BUCKETS):
         yield PassShape(1, tokens, tokens, 1)
     for spans in dict.fromkeys(min(size, config.slots) for size in M_SUB_BUCKETS):
+        yield PassShape(spans, spans, min(FEW_TOKENS, config.pass_tokens), spans)
         if spans > 1:
             yield PassShape(spans, spans, 1, spans, uneven=True)
             yield PassShape(spans, spans, min(MAX_DECODE_TOKENS, config.pass_tokens), spans)

@@ -55,9 +55,12 @@ class Codec:
             parts += [tokens.repeat(plane.scale_bytes, axis=1)] * (head_size // (plane.group or head_size))
         return np.concatenate(parts, axis=1)
 
+    def widest_row_bytes(self, head_size: int) -> int:
+        return max(self.keys.row_bytes(head_size), self.values.row_bytes(head_size))
+
     def tile_bytes(self, head_size: int, rows: int) -> int:
         """Return the shared memory of a tile that can hold either keys or values."""
-        return rows * (max(self.keys.row_bytes(head_size), self.values.row_bytes(head_size)) + ROW_PADDING_BYTES)
+        return rows * (self.widest_row_bytes(head_size) + ROW_PADDING_BYTES)
 
 
 _INT8 = PlaneFormat(8, scale_bytes=2, group=64)

@@ -1,7 +1,9 @@
 """The candidate kernel configs of attention. In each list, the first that fits the card is the default."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
+from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import HOPPER, VOLTA
 from ninfer_cli.ops.batch import MAX_DRAFTS, PAGE_TOKENS
@@ -10,10 +12,18 @@ from ninfer_cli.ops.cuda.gemm.configs.wgmma import SMEM_OVERHEAD_BYTES, WARPGROU
 from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, ceil_div
 
-MMA_M = 16
+MMA_M, MMA_N = 16, 8
 SWIZZLE_COLUMNS = 64
 MAX_DECODE_TOKENS = 1 + MAX_DRAFTS
 """A pass uses the decode configs if no span has more tokens than this."""
+FEW_TOKENS, MANY_TOKENS = 4, 8
+"""Decode kernels are compiled for spans of one token, and of so many. Longer spans take more blocks."""
+MAX_DECODE_ROWS = 64
+MAX_ACCUMULATORS, MAX_VOLTA_ACCUMULATORS = 96, 64
+"""The registers of a decode thread that may hold outputs. Volta's MMA takes many for itself."""
+PATCH = 32
+CODE_STAGES = 2
+"""These two are as in the kernels."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,7 @@ class AttentionShape:
 
     @property
     def supports_wgmma(self) -> bool:
-        return self.causal and not self.window and not self.codec.quantised and self.head_size % SWIZZLE_COLUMNS == 0
+        return self.causal and not self.window and self.head_size % SWIZZLE_COLUMNS == 0
 
     @property
     def parameters(self) -> dict[str, int]:
@@ -52,64 +62,123 @@ class AttentionShape:
 
 
 @dataclass(frozen=True)
-class AttentionTileConfig:
-    """Each of `warps_m` warps takes 16 query rows, and `warps_n` warps divide a tile of `block_n` keys."""
+class PrefillConfig:
+    """Each of `warps` warps takes 16 query rows, and all of a tile of `block_n` keys."""
 
-    warps_m: int
-    warps_n: int
+    warps: int
     block_n: int
     stages: int
-    blocks_per_sm: int = 1
-    """Split-KV adds splits until the grid has this many blocks for each SM."""
     wgmma: bool = False
+    blocks_per_sm = 1
+
+    @property
+    def path(self) -> str:
+        return "attention/flash_wgmma" if self.wgmma else "attention/flash"
+
+    @property
+    def block_m(self) -> int:
+        return self.warps * MMA_M
 
     @property
     def threads(self) -> int:
-        return (self.warps_m * self.warps_n + self.wgmma * WARPGROUP_WARPS) * WARP
+        return (self.warps + self.wgmma * WARPGROUP_WARPS) * WARP
 
     @property
     def name(self) -> str:
-        if self.wgmma:
-            return "wgmma"
-        return f"w{self.warps_m}x{self.warps_n}-k{self.block_n}-d{self.stages}-b{self.blocks_per_sm}"
+        return "wgmma" if self.wgmma else f"w{self.warps}x1-k{self.block_n}-d{self.stages}-b1"
 
     def shared_bytes(self, geometry: AttentionShape) -> int:
-        head_size, block_m = geometry.head_size, self.warps_m * MMA_M
+        head_size, codec = geometry.head_size, geometry.codec
         if self.wgmma:
-            return (block_m + self.stages * self.block_n) * head_size * BF16_BYTES + SMEM_OVERHEAD_BYTES
-        stage = geometry.codec.tile_bytes(head_size, self.block_n)
-        being_read = OPERANDS.tile_bytes(head_size, self.block_n) if self.warps_n == 1 else stage
-        pipeline = (self.stages - 1) * stage + being_read
-        warp_partials = max((self.warps_n - 1) * self.warps_m, 1) * (head_size + VECTOR) * MMA_M * FP32_BYTES
-        return OPERANDS.tile_bytes(head_size, block_m) + max(pipeline, warp_partials)
+            codes = CODE_STAGES * self.block_n * codec.widest_row_bytes(head_size) if codec.quantised else 0
+            return (self.block_m + self.stages * self.block_n) * head_size * BF16_BYTES + codes + SMEM_OVERHEAD_BYTES
+        in_flight = (self.stages - 1) * codec.tile_bytes(head_size, self.block_n)
+        return OPERANDS.tile_bytes(head_size, self.block_m + self.block_n) + in_flight
+
+
+@dataclass(frozen=True)
+class DecodeConfig:
+    """Each of `warps` warps takes 16 keys of a tile. Neither `stages` nor `block_m` changes a row's sums."""
+
+    warps: int
+    stages: int
+    blocks_per_sm: int = 1
+    """Split-KV adds splits until the grid has this many blocks for each SM."""
+    block_m: int = MMA_N
+    path = "attention/flash_decode"
+
+    @property
+    def block_n(self) -> int:
+        return self.warps * MMA_M
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP
+
+    @property
+    def name(self) -> str:
+        return f"w1x{self.warps}-k{self.block_n}-d{self.stages}-b{self.blocks_per_sm}"
+
+    def shared_bytes(self, geometry: AttentionShape) -> int:
+        head_size, rows = geometry.head_size, self.block_m
+        pipeline = self.stages * geometry.codec.tile_bytes(head_size, self.block_n)
+        loop = OPERANDS.tile_bytes(head_size, rows) + pipeline + rows * self.block_n * BF16_BYTES
+        key_warps = self.warps // self._column_warps(head_size)
+        results = rows * (key_warps * (head_size + VECTOR) + self.warps) * FP32_BYTES
+        return max(loop, results) + (rows * self.warps + VECTOR) * FP32_BYTES
+
+    def accumulators(self, geometry: AttentionShape) -> int:
+        return ceil_div(geometry.head_size, PATCH * self._column_warps(geometry.head_size)) * self.block_m
+
+    def _column_warps(self, head_size: int) -> int:
+        return min(self.warps, next(warps for warps in (2, 4, 8) if warps * PATCH >= head_size))
+
+
+AttentionConfig = PrefillConfig | DecodeConfig
+
+
+@cache
+def widened(config: DecodeConfig, geometry: AttentionShape, longest: int, card: Card) -> DecodeConfig:
+    """Fit the rows of a span of `longest` tokens into as few blocks as can be, giving up stages if need be."""
+    tokens = next((size for size in (1, FEW_TOKENS) if longest <= size), MANY_TOKENS)
+    rows = tokens * geometry.heads // geometry.kv_heads
+    registers = MAX_VOLTA_ACCUMULATORS if card.tier == VOLTA else MAX_ACCUMULATORS
+    for blocks in range(ceil_div(rows, MAX_DECODE_ROWS), ceil_div(rows, MMA_N)):
+        for stages in range(config.stages, 1, -1):
+            wide = replace(config, stages=stages, block_m=round_up(ceil_div(rows, blocks), MMA_N))
+            if wide.shared_bytes(geometry) <= card.block_shared_bytes and wide.accumulators(geometry) <= registers:
+                return wide
+    return config
 
 
 DECODE_CONFIGS = (
-    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=5),
-    AttentionTileConfig(warps_m=1, warps_n=2, block_n=32, stages=5),
-    AttentionTileConfig(warps_m=1, warps_n=2, block_n=32, stages=3),
-    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=3),
-    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=3, blocks_per_sm=2),
-    AttentionTileConfig(warps_m=1, warps_n=2, block_n=32, stages=3, blocks_per_sm=3),
+    DecodeConfig(warps=4, stages=5),
+    DecodeConfig(warps=2, stages=5),
+    DecodeConfig(warps=2, stages=3),
+    DecodeConfig(warps=4, stages=3),
+    DecodeConfig(warps=4, stages=3, blocks_per_sm=2),
+    DecodeConfig(warps=2, stages=3, blocks_per_sm=3),
 )
 QUANTISED_DECODE_CONFIGS = (
-    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=5),
-    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=3),
-    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=7),
-    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=5, blocks_per_sm=2),
-    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=3, blocks_per_sm=2),
-    AttentionTileConfig(warps_m=1, warps_n=2, block_n=32, stages=5, blocks_per_sm=3),
+    DecodeConfig(warps=8, stages=6),
+    DecodeConfig(warps=8, stages=4),
+    DecodeConfig(warps=4, stages=5),
+    DecodeConfig(warps=4, stages=3),
+    DecodeConfig(warps=4, stages=3, blocks_per_sm=2),
 )
-"""Quantised tiles are smaller, so it takes more stages to keep as many bytes in flight."""
+"""Decoding codes takes more warps to hide its latency. A block should have over half of its SM's shared memory, as PDL
+otherwise puts two on some SMs and none on others."""
 PREFILL_CONFIGS = (
-    AttentionTileConfig(warps_m=4, warps_n=1, block_n=64, stages=2),
-    AttentionTileConfig(warps_m=8, warps_n=1, block_n=64, stages=3),
-    AttentionTileConfig(warps_m=4, warps_n=1, block_n=32, stages=3),
-    AttentionTileConfig(warps_m=3, warps_n=1, block_n=32, stages=2),
+    PrefillConfig(warps=4, block_n=64, stages=2),
+    PrefillConfig(warps=8, block_n=64, stages=3),
+    PrefillConfig(warps=4, block_n=32, stages=3),
+    PrefillConfig(warps=3, block_n=32, stages=2),
 )
-VOLTA_QUANTISED_CONFIG = AttentionTileConfig(warps_m=2, warps_n=2, block_n=32, stages=3)
-"""Volta's MMA leaves too few registers to dequantise a tile for the whole block."""
-HOPPER_CONFIG = AttentionTileConfig(warps_m=8, warps_n=1, block_n=64, stages=5, wgmma=True)
+VOLTA_CONFIGS = (PREFILL_CONFIGS[0], PrefillConfig(warps=4, block_n=32, stages=2))
+VOLTA_QUANTISED_CONFIG = DecodeConfig(warps=4, stages=3)
+"""For prefill, as Volta's MMA leaves too few registers to dequantise a tile for the whole block."""
+HOPPER_CONFIG = PrefillConfig(warps=8, block_n=64, stages=5, wgmma=True)
+HOPPER_QUANTISED_CONFIG = replace(HOPPER_CONFIG, stages=4)
 
 
 @dataclass(frozen=True)
@@ -128,12 +197,13 @@ class AttentionOperation:
     def buckets(self) -> tuple[int, ...]:
         return (1, 8, LAST_BUCKET) if self.decode else (LAST_BUCKET,)
 
-    def candidates(self, card: Card, bucket: int) -> dict[str, AttentionTileConfig]:
-        geometry, configs = self.geometry, list(PREFILL_CONFIGS)
+    def candidates(self, card: Card, bucket: int) -> dict[str, AttentionConfig]:
+        geometry, quantised = self.geometry, self.geometry.codec.quantised
+        configs: tuple[AttentionConfig, ...] = PREFILL_CONFIGS
         if self.decode:
-            configs = list(QUANTISED_DECODE_CONFIGS if geometry.codec.quantised else DECODE_CONFIGS)
+            configs = QUANTISED_DECODE_CONFIGS if quantised else DECODE_CONFIGS
         elif card.capability == card.tier == HOPPER and geometry.supports_wgmma:
-            configs.insert(0, HOPPER_CONFIG)
-        elif card.tier == VOLTA and geometry.codec.quantised:
-            configs.insert(0, VOLTA_QUANTISED_CONFIG)
+            configs = (HOPPER_QUANTISED_CONFIG if quantised else HOPPER_CONFIG, *configs)
+        elif card.tier == VOLTA:
+            configs = (VOLTA_QUANTISED_CONFIG,) if quantised else VOLTA_CONFIGS
         return {config.name: config for config in configs if config.shared_bytes(geometry) <= card.block_shared_bytes}

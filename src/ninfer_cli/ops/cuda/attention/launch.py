@@ -1,6 +1,5 @@
 """Launches attention over the paged KV cache."""
 
-from dataclasses import replace
 from functools import cache, partial
 from math import e, log2, sqrt
 
@@ -12,10 +11,11 @@ from ninfer_cli.ops.batch import MAX_VERIFIED_TOKENS, PAGE_TOKENS
 from ninfer_cli.ops.config import check_kv_dtype
 from ninfer_cli.ops.cuda.attention.configs import (
     MAX_DECODE_TOKENS,
-    MMA_M,
+    AttentionConfig,
     AttentionOperation,
     AttentionShape,
-    AttentionTileConfig,
+    DecodeConfig,
+    widened,
 )
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
@@ -46,13 +46,13 @@ class FlashAttention:
     def attend(self, inputs: Inputs, cache: Pointer, query: Rows, gate: Rows | None) -> Rows:
         workspace, geometry, shape = self._workspace, self._geometry, inputs.shape
         rows = shape.longest * geometry.heads // geometry.kv_heads
-        config = self._config(shape, rows)
-        row_blocks = ceil_div(rows, config.warps_m * MMA_M)
+        config = self._config(shape)
+        row_blocks = ceil_div(rows, config.block_m)
         wanted_blocks = workspace.card.sm_count * config.blocks_per_sm
         extra_splits = self._extra_splits(shape, wanted_blocks // geometry.kv_heads, row_blocks)
         # Partial results need rows for one wave of blocks, and for what one span or an uneven pass adds to that.
         beyond = max(MAX_SPLITS * MAX_DECODE_TOKENS, workspace.config.slots) * geometry.heads
-        partial_rows = wanted_blocks * config.warps_m * MMA_M + beyond
+        partial_rows = wanted_blocks * config.block_m + beyond
         partials = workspace.scratch(
             Scratch.ATTENTION_PARTIALS, partial_rows * (geometry.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES)
         )
@@ -75,15 +75,13 @@ class FlashAttention:
             )
         return output
 
-    def _config(self, shape: PassShape, rows: int) -> AttentionTileConfig:
+    def _config(self, shape: PassShape) -> AttentionConfig:
         """A decode config divides keys in the same way for any number of rows, so drafts do not change its sums."""
-        decode = shape.longest <= MAX_DECODE_TOKENS
-        config = self._dispatcher.pick(AttentionOperation(self._geometry, decode), shape.spans)
-        if decode and rows > MMA_M:
-            doubled = replace(config, warps_m=2)
-            if doubled.shared_bytes(self._geometry) <= self._workspace.card.block_shared_bytes:
-                return doubled
-        return config
+        operation = AttentionOperation(self._geometry, decode=shape.longest <= MAX_DECODE_TOKENS)
+        config = self._dispatcher.pick(operation, shape.spans)
+        if not isinstance(config, DecodeConfig):
+            return config
+        return widened(config, self._geometry, shape.longest, self._workspace.card)
 
     def _extra_splits(self, shape: PassShape, wave: int, row_blocks: int) -> int:
         """Count the split-KV splits beyond one a span. `wave` blocks for each KV head fill the card."""
@@ -171,9 +169,9 @@ def _prepare_kernel(
 
 
 @cache
-def _attention_kernel(geometry: AttentionShape, gated: bool, config: AttentionTileConfig) -> Kernel:
+def _attention_kernel(geometry: AttentionShape, gated: bool, config: AttentionConfig) -> Kernel:
     return Kernel.of(
-        "attention/flash_wgmma" if config.wgmma else "attention/flash",
+        config.path,
         config.threads,
         config.shared_bytes(geometry),
         **geometry.parameters,
@@ -181,7 +179,7 @@ def _attention_kernel(geometry: AttentionShape, gated: bool, config: AttentionTi
         CAUSAL=geometry.causal,
         WINDOW=geometry.window,
         GATED=gated,
-        WARPS_M=config.warps_m,
+        BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         STAGES=config.stages,
     )

@@ -126,6 +126,21 @@ def test_attention_in_pages_that_held_nan(hardware, kv_dtype, heads):
     check(hardware.open(4, 99), kv_dtype, heads, after_nan=True)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kv_dtype", ["k8v4", "rk2v4-e8"])
+def test_wgmma_prefill(hardware, kv_dtype):
+    device = hardware.open(4, 227, 90)
+    check(device, kv_dtype, LLAMA, (150, 30), after_nan=True)
+    assert ("attention_flash_wgmma" in device.names) == (device.card.tier == 90)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hardware", ["gpu"], indirect=True)
+@pytest.mark.parametrize("kv_dtype", TOKEN_BYTES)
+def test_the_largest_heads_on_the_whole_card(hardware, kv_dtype):
+    check(hardware.open(), kv_dtype, QWEN, (400, 1, 4, 8, 16, 100), after_nan=True)
+
+
 @pytest.mark.parametrize(("kv_dtype", "heads"), CASES, ids=str)
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_one_number_that_is_not_finite_reaches_the_output(hardware, kv_dtype, heads):

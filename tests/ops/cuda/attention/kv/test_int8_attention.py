@@ -81,6 +81,14 @@ def test_scores_beyond_the_range_of_exp(hardware, heads):
     check(hardware.open(4, SHARED_KIB[heads]), heads, alone(70, 1, 1, 3, 30, 1), sharpness=40)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("heads", "sm_count"), [(LLAMA, 36), (QWEN, 1)], ids=str)
+def test_wgmma_prefill_wraps_its_pipeline_with_and_without_split_kv(hardware, heads, sm_count):
+    device = hardware.open(sm_count, 227, 90)
+    check(device, heads, [(20, 0), (190, 70), (40, 1)], sharpness=2, after_nan=True)
+    assert ("attention_flash_wgmma" in device.names) == (device.card.tier == 90)
+
+
 def test_fp16_operands_and_synchronous_copies():
     volta = card(4, 96, capability=70)
     with closing(WatchedDevice(EmulatedDevice(volta), volta, lazy=True)) as device:

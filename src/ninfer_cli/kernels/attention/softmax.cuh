@@ -1,0 +1,120 @@
+// The online softmax of prefill, in which each warp has 16 rows of the block and all of a tile's keys.
+#pragma once
+
+#include "attention/block.cuh"
+#include "attention/kv_cache.cuh"
+
+constexpr int SCORE_FRAGMENTS = BLOCK_N / MMA_N;
+constexpr int OUTPUT_FRAGMENTS = HEAD_SIZE / MMA_N;
+
+__device__ inline int warp_row() {
+  return warp_index() * MMA_M;
+}
+
+__device__ inline int own_row(int side) {
+  return warp_row() + lane_index() / QUAD + side * MMA_M / 2;
+}
+
+// Sets the scores of keys that a row's token does not see to minus infinity.
+__device__ inline void mask(float (&scores)[SCORE_FRAGMENTS][4], const BlockInfo& block, int first_key) {
+  if (!WINDOW && first_key + BLOCK_N - 1 <= block.position_of(warp_row())) {
+    return;
+  }
+  const int positions[2] = {block.position_of(own_row(0)), block.position_of(own_row(1))};
+#pragma unroll
+  for (int i = 0; i < SCORE_FRAGMENTS; ++i) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const int key = first_key + i * MMA_N + lane_index() % QUAD * 2 + j % 2;
+      scores[i][j] = block.hides(key, positions[j / 2]) ? minus_infinity() : scores[i][j];
+    }
+  }
+}
+
+// A lane's part of the online softmax of rows g and g + 8 (sides 0 and 1).
+struct OnlineSoftmax {
+  float outputs[OUTPUT_FRAGMENTS][4] = {};
+  float row_max[2] = {MIN_SCORE, MIN_SCORE};
+  float sums[2] = {};  // of this lane's keys only
+
+  // Sets a row's maximum and rescales its sum. Returns the factor that the outputs need too.
+  __device__ float update_max(int side, float value) {
+    const float rescale = fast_exp2(row_max[side] - value);
+    row_max[side] = value;
+    sums[side] *= rescale;
+    return rescale;
+  }
+
+  __device__ void rescale_outputs(int side, float rescale) {
+#pragma unroll
+    for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
+      outputs[i][2 * side] *= rescale;
+      outputs[i][2 * side + 1] *= rescale;
+    }
+  }
+
+  // Turns scores into unnormalised probabilities. `scale` makes them base-2 exponents, and raise(side, max) must call
+  // `update_max` and see that the outputs are rescaled.
+  template <class Raise>
+  __device__ void exponentiate(float (&scores)[SCORE_FRAGMENTS][4], float scale, Raise raise) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      float top = MIN_SCORE;
+#pragma unroll
+      for (int i = 0; i < SCORE_FRAGMENTS; ++i) {
+        top = fmaxf(top, fmaxf(scores[i][2 * side], scores[i][2 * side + 1]));
+      }
+      top = warp_reduce<QUAD>(top, Max{}) * scale;
+      if (__any_sync(ALL_LANES, top > row_max[side])) {
+        raise(side, fmaxf(top, row_max[side]));
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * SCORE_FRAGMENTS; ++i) {
+        float& score = scores[i / 2][2 * side + i % 2];
+        score = fast_exp2(fmaf(score, scale, -row_max[side]));
+        sums[side] += score;
+      }
+    }
+  }
+
+  // Stores the warp's rows: as partial results under split-KV, and otherwise normalised and gated.
+  __device__ void store(const BlockInfo& block, const bf16* gates, int stride, Partial* partials, bf16* output) {
+    if constexpr (KV::ROTATES_VALUES) {
+      hadamard_rows(outputs);  // it is linear, so partial results can be merged afterwards
+    }
+    const int column = lane_index() % QUAD * 2;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const float sum = warp_sum<QUAD>(sums[side]);
+      const int row = own_row(side);
+      if (row < block.rows && block.splits > 1) {
+        Partial& partial = block.partial_of(row, partials);
+        partial.row_max = row_max[side];
+        partial.sum = sum;
+        if (block.tiles > 0) {
+#pragma unroll
+          for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
+            store_as(partial.values + i * MMA_N + column, make_float2(outputs[i][2 * side], outputs[i][2 * side + 1]));
+          }
+        }
+      } else if (row < block.rows) {
+        const float inverse = 1.0f / sum;
+        const bf16* own_gates = gates + block.offset_of(row, stride) + column;
+        bf16* own_output = output + block.offset_of(row, HEADS * HEAD_SIZE) + column;
+        u32 gate_pairs[OUTPUT_FRAGMENTS];
+#pragma unroll
+        for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
+          gate_pairs[i] = GATED ? load_as<u32>(own_gates + i * MMA_N) : 0;
+        }
+#pragma unroll
+        for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
+          const float low_gate = GATED ? sigmoid(low_of(gate_pairs[i])) : 1.0f;
+          const float high_gate = GATED ? sigmoid(high_of(gate_pairs[i])) : 1.0f;
+          const float low = outputs[i][2 * side] * inverse * low_gate;
+          const float high = outputs[i][2 * side + 1] * inverse * high_gate;
+          store_as(own_output + i * MMA_N, pack_bf16x2(low, high));
+        }
+      }
+    }
+  }
+};

@@ -1,0 +1,53 @@
+// Finds a block's pages and copies its tiles. Load 2i is the keys of tile i, and load 2i + 1 its values.
+#pragma once
+
+#include "attention/block.cuh"
+#include "attention/kv_cache.cuh"
+
+using KvTile = KV::Tile<PART_KEYS>[PARTS];
+
+// Whole warps call it, with loads in order.
+struct TileLoader {
+  const BlockInfo& block;
+  const int* page_table;
+  const KV::Page* cache;
+  int own_page = 0;  // each lane looks up one of the next parts, so that few copies wait for the page table
+
+  // A part beyond the last key gets the last page.
+  __device__ const KV::Page& page_of(int load, int part) {
+    const int index = load / 2 * PARTS + part;
+    if (load % 2 == KEYS_PLANE && index % WARP == 0) {
+      const int own = index + lane_index();
+      const int key = min(block.first_key_of(own / PARTS) + own % PARTS * PART_KEYS, block.keys - 1);
+      own_page = RING_PAGES ? ring_page(block.span.slot, key) : page_table[key / PAGE_TOKENS];
+    }
+    return cache[page_index(__shfl_sync(ALL_LANES, own_page, index % WARP), block.kv_head)];
+  }
+
+  // The block starts a load, if it has that many, as one cp.async group.
+  __device__ void load_async(KvTile& tile, int load) {
+    if (load < 2 * block.tiles) {
+      const int first_key = block.first_key_of(load / 2);
+      const int first_token = PART_KEYS < PAGE_TOKENS ? first_key % PAGE_TOKENS : 0;
+#pragma unroll
+      for (int part = 0; part < PARTS; ++part) {
+        const int valid = block.keys - first_key - part * PART_KEYS;
+        KV::load_async(tile[part], page_of(load, part), load % 2, first_token, valid);
+      }
+    }
+    cp_async_commit();
+  }
+
+  // Starts the first STAGES - 1 loads and does the PDL wait. Tiles from earlier passes may load before it.
+  template <int BUFFERS>
+  __device__ void start(KvTile (&buffers)[BUFFERS]) {
+    if (block.first_key_of(min(STAGES / 2, block.tiles) - 1) + BLOCK_N > block.span.start) {
+      pdl_wait();
+    }
+#pragma unroll 1
+    for (int load = 0; load < STAGES - 1; ++load) {
+      load_async(buffers[load], load);
+    }
+    pdl_wait();
+  }
+};
