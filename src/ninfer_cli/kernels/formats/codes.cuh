@@ -113,14 +113,15 @@ struct Iq4Codes {
   __device__ static void decode(const u8* bytes, int lane, Pairs& pairs) {
     constexpr u32 TOP_BITS = 0x88888888u;
     constexpr u32 BIASES = BYTE_BIAS * 0x01010101u;
+    const u32 zero = threadIdx.y;  // the compiler would move a known constant into a register again for every use
     u32 words[LANE_RUNS];
     LaneWords<LANE_RUNS>::load(bytes, lane, words);
     for_runs([&](int half, int side) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const u32 codes = words[run_index(half, side)] >> 16 * i;
-        const u32 negative = permute_bytes(four(127, 104, 83, 65), four(49, 35, 22, 10), codes);
-        const u32 positive = permute_bytes(four(1, 13, 25, 38), four(53, 69, 89, 113), codes ^ TOP_BITS);
+        const u32 negative = permute_bytes(four(127, 104, 83, 65) + zero, four(49, 35, 22, 10), codes);
+        const u32 positive = permute_bytes(four(1, 13, 25, 38) + zero, four(53, 69, 89, 113), codes ^ TOP_BITS);
         const u32 levels = BIASES + positive - negative;
         pairs[pair_index(half, side, 2 * i)] = from_biased_bytes(spread_bytes(levels, 0, 1));
         pairs[pair_index(half, side, 2 * i + 1)] = from_biased_bytes(spread_bytes(levels, 2, 3));

@@ -1,7 +1,8 @@
 // Mixed-input GEMM on mma.sync: weight tiles are dequantised in registers and fed to the tensor cores. M counts tokens,
 // N the matrix's rows and K its columns. With one token this is the GEMV of a decode step.
 //
-// Parameters: Weights, Epilogue, TILE_M (tokens a block), WARPS_N, SPLIT_K, BLOCKS_PER_SM, PDL.
+// Parameters: Weights, Epilogue, TILE_M (tokens a block), WARPS_N, SPLIT_K, BLOCKS_PER_SM, PDL,
+// MAX_PRELOADED (the stages of weights that may be loaded before the PDL wait).
 // Grid: (M / TILE_M, SPLIT_K, blocks along N).
 
 #include "gemm/mma_block.cuh"

@@ -51,7 +51,7 @@ struct Block {
   using Sums = typename SmemStage::Sums;
   static constexpr int K_STEPS = ceil_div(Weights::STRIP_TILES, SmemStage::TILES);
   static constexpr int DEPTH = Seg::DEPTH;
-  static constexpr int PRELOADED_STAGES = PDL ? DEPTH : 0;
+  static constexpr int PRELOADED_STAGES = !PDL ? 0 : DEPTH < MAX_PRELOADED ? DEPTH : MAX_PRELOADED;
   static constexpr int PAIRS = Seg::BLOCK_STRIPS * SIDE_ROWS;  // pairs of rows g and g + 8
   // In each iteration of the epilogue a thread has one pair of one token. BATCH iterations issue their loads together.
   static constexpr int ITERS = ceil_div(TILE_M * PAIRS, THREADS);

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
-from ninfer_cli.gpu.tiers import TIERS
+from ninfer_cli.gpu.tiers import HOPPER, TIERS
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, ceil_div
-from ninfer_cli.ops.cuda.weights.decoders import CODE_BITS
+from ninfer_cli.ops.cuda.weights.decoders import CODE_BITS, HEADER_BYTES
 from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_COLUMNS, MatrixShape, Segment, range_bytes, tile_bytes
 
 # The epilogue types of `kernels/gemm/epilogues.cuh`.
@@ -20,6 +20,8 @@ ADD_RESIDUAL = "AddResidual"
 
 LINE_BYTES = 128
 MIN_CODE_BITS = 2
+COMPUTE_BOUND_TILE_M, COMPUTE_BOUND_PRELOADED = 8, 3
+"""Up to this `tile_m`, a compute-bound GEMM loads only so many stages before its PDL wait, and prefetches nothing."""
 ROW_PADDING_BYTES = 64
 BLOCK_OVERHEAD_BYTES = 1024
 """Shared memory that the driver takes for each block."""
@@ -96,6 +98,8 @@ class MmaPlan:
     wave: int
     """Blocks that the card runs at once; 0 if a block does not fit."""
     pdl: bool
+    compute_bound: bool
+    """See `is_compute_bound`."""
 
     @property
     def main_pipeline(self) -> SegmentPipeline:
@@ -103,6 +107,8 @@ class MmaPlan:
 
     def prefetch(self, weights: Pointer, size: int, past_pipeline: bool) -> L2Prefetch:
         """Returns about `size` bytes that the first wave reads first, or first after filling its pipelines."""
+        if self.compute_bound:
+            return NO_PREFETCH
         shape, segment, pipeline = self.shape, main_segment(self.shape), self.main_pipeline
         index, strip_bytes = main_index(shape), shape.strip_bytes(segment.format)
         preloaded_tiles = pipeline.depth * pipeline.stage_tiles if past_pipeline else 0
@@ -119,6 +125,15 @@ def main_segment(shape: MatrixShape) -> Segment:
 
 def main_index(shape: MatrixShape) -> int:
     return shape.segments.index(main_segment(shape))
+
+
+def is_compute_bound(card: Card, shape: MatrixShape) -> bool:
+    """Whether dequantising takes about as long as reading. Only Hopper has so much bandwidth for each SM.
+
+    Loading many weights early then gains nothing, and delays the activations that the previous kernel waits for.
+    """
+    format = main_segment(shape).format
+    return card.tier == HOPPER and (format in HEADER_BYTES or format.bits <= MIN_CODE_BITS)
 
 
 def _int8_code_bits(shape: MatrixShape, segment: Segment) -> int:
@@ -146,6 +161,7 @@ def mma_kernel(plan: MmaPlan, epilogue: str) -> Kernel:
         SPLIT_K=config.split_k,
         BLOCKS_PER_SM=config.blocks_per_sm,
         PDL=plan.pdl,
+        MAX_PRELOADED=COMPUTE_BOUND_PRELOADED if plan.compute_bound else max(each.depth for each in plan.pipelines),
     )
 
 
@@ -167,7 +183,11 @@ def plan_mma(card: Card, shape: MatrixShape, config: TileConfig, int8: bool = Fa
     shared_bytes = largest + scales_bytes
     fitting = min(all_shared // (shared_bytes + BLOCK_OVERHEAD_BYTES), TIERS[card.tier].threads // config.threads)
     blocks_per_sm = min(config.blocks_per_sm, fitting)
-    return MmaPlan(config, shape, tuple(pipelines), blocks_n, shared_bytes, blocks_per_sm * card.sm_count, card.pdl)
+    wave, compute_bound = (
+        blocks_per_sm * card.sm_count,
+        tokens <= COMPUTE_BOUND_TILE_M and is_compute_bound(card, shape),
+    )
+    return MmaPlan(config, shape, tuple(pipelines), blocks_n, shared_bytes, wave, card.pdl, compute_bound)
 
 
 def _pipeline(

@@ -1,7 +1,7 @@
 """Tile configs of `gemm/mma.cu` for at most 16 tokens. Each table has the fastest first, as swept on an H100."""
 
 from ninfer_cli.gpu.device import Card
-from ninfer_cli.ops.cuda.gemm.tiling import MIN_CODE_BITS, TileConfig, main_segment, plan_mma
+from ninfer_cli.ops.cuda.gemm.tiling import MIN_CODE_BITS, TileConfig, is_compute_bound, main_segment, plan_mma
 from ninfer_cli.ops.cuda.runtime.workspace import ceil_div
 from ninfer_cli.ops.cuda.weights.layout import MatrixShape
 
@@ -56,6 +56,14 @@ SMALL_N_GEMV_NO_PDL = [
     TileConfig(warps_n=1, warps_k=8, warp_strips=1, warp_tiles=3, blocks_per_sm=2),
     TileConfig(warps_n=1, warps_k=8, warp_strips=1, warp_tiles=2, blocks_per_sm=2),
 ]
+COMPUTE_BOUND_LARGE_N = {
+    1: TileConfig(warps_n=1, warps_k=4, warp_strips=1, warp_tiles=4, blocks_per_sm=6),
+    8: TileConfig(warps_n=2, warps_k=4, warp_strips=1, warp_tiles=2, blocks_per_sm=3),
+}
+"""By tokens. Small blocks in several waves keep all SMs busy to the end; one wave is placed unevenly under PDL."""
+COMPUTE_BOUND_LONG_K = TileConfig(warps_n=1, warps_k=8, warp_strips=1, warp_tiles=4, blocks_per_sm=2)
+"""For a GEMV of one wave: an SM has no room to take more than its share of the blocks."""
+LONG_K_TILES = 128
 
 
 def small_m_configs(card: Card, shape: MatrixShape, tokens: int) -> list[TileConfig]:
@@ -67,7 +75,10 @@ def small_m_configs(card: Card, shape: MatrixShape, tokens: int) -> list[TileCon
 
 def _small_n(card: Card, shape: MatrixShape, tokens: int) -> list[TileConfig]:
     gemv = SMALL_N_GEMV if card.pdl else _without_pdl(card, SMALL_N_GEMV_NO_PDL) + SMALL_N_GEMV
-    table, sm_strips = gemv + SMALL_N if tokens == 1 else SMALL_N, ceil_div(shape.strips, card.sm_count)
+    sm_strips, long_k = ceil_div(shape.strips, card.sm_count), shape.strip_tiles >= LONG_K_TILES
+    if is_compute_bound(card, shape) and long_k and sm_strips == COMPUTE_BOUND_LONG_K.blocks_per_sm:
+        gemv = [COMPUTE_BOUND_LONG_K, *gemv]
+    table = gemv + SMALL_N if tokens == 1 else SMALL_N
     return [config._replace(tile_m=tokens) for config in table if config.warps_n * config.warp_strips <= sm_strips]
 
 
@@ -84,7 +95,11 @@ def _large_n(card: Card, shape: MatrixShape, tokens: int) -> list[TileConfig]:
         doubled = [config._replace(warp_tiles=min(2 * config.warp_tiles, MAX_WARP_TILES)) for config in table]
         table = [config for both in zip(doubled, table, strict=True) for config in both]
     configs = [config._replace(tile_m=tokens) for config in table]
-    return sorted(configs, key=fills_one_wave, reverse=True) if card.pdl else configs
+    if card.pdl:
+        configs.sort(key=fills_one_wave, reverse=True)
+    if is_compute_bound(card, shape) and tokens in COMPUTE_BOUND_LARGE_N:
+        configs.insert(0, COMPUTE_BOUND_LARGE_N[tokens]._replace(tile_m=tokens))
+    return configs
 
 
 def _without_pdl(card: Card, table: list[TileConfig]) -> list[TileConfig]:
