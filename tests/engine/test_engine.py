@@ -166,7 +166,11 @@ def test_copies_change_no_token(engine, path):
 
 @pytest.mark.parametrize(
     ("options", "complaint"),
-    [({"spec": "eagle"}, "choose one of"), ({"spec": "mtp"}, "holds no drafter"), ({"draft_tokens": 3}, "needs")],
+    [
+        ({"spec": "eagle"}, "choose one of"),
+        ({"spec": "mtp"}, "holds no drafter"),
+        ({"spec": None, "draft_tokens": 3}, "needs"),
+    ],
 )
 def test_a_drafter_that_cannot_be_had_is_refused(path, options, complaint):
     with pytest.raises(NinferError, match=complaint):

@@ -59,7 +59,7 @@ class Engine:
         backend: str = "auto",
         *,
         max_concurrency: int | None = None,
-        spec: str | None = None,
+        spec: str | None = "auto",
         draft_tokens: int | None = None,
         vision: bool = False,
         vision_residency: str | None = None,
@@ -71,7 +71,7 @@ class Engine:
     ) -> None:
         speculation = None if spec in (None, "none") else Speculation(str(spec), draft_tokens)
         if speculation is None and draft_tokens is not None:
-            raise NinferError('draft_tokens needs a drafter; add spec="auto"')
+            raise NinferError('draft_tokens needs a drafter; leave out either it or spec="none"')
         check_range("max_concurrency", max_concurrency, 1, MAX_SLOTS)
         tower_file = None if mmproj is None else user_path(mmproj)
         runtime_options = RuntimeOptions.of(

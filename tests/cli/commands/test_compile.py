@@ -1,6 +1,7 @@
 """`ninfer compile`. The compiler itself is tested elsewhere, so here it only lists what it is asked for."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 
@@ -60,7 +61,7 @@ def start(model, card, table=None, **options):
     ],
 )
 def test_without_a_profile_it_compiles_just_what_a_start_loads(ninfer, model, compiled, flags, card, options):
-    out = ninfer.succeeds("compile", model, *flags, "--device-profile", "off")
+    out = ninfer.succeeds("compile", model, *flags, "--device-profile", "off", "--spec", "none")
     expected = list(compiled)
     backend = start(model, card, **options)
     assert compiled == expected, "the start compiled more"
@@ -89,14 +90,14 @@ def test_a_server_needs_no_other_kernels(ninfer, model, compiled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("spec", ["mtp", "dflash2"])
-def test_a_speculating_run_or_server_needs_no_other_kernels(ninfer, compiled, tmp_path, spec):
+@pytest.mark.parametrize(("spec", "choices"), [("dflash2", ["dflash2"]), ("auto", ["auto", "mtp", "ngram", None])])
+def test_a_speculating_run_or_server_needs_no_other_kernels(ninfer, compiled, tmp_path, spec, choices):
     model = tmp_path / "drafting.ninfer"
     write_artifact(random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, drafters=("mtp", "dflash2")), model)
     ninfer.succeeds("compile", model, "--arch", "86", "--spec", spec, "--device-profile", "off")
     count = len(compiled)
-    for slots in (1, 3, 64):
-        start(model, RTX_3090, slots=slots, speculation=Speculation(spec))
+    for slots, choice in product((1, 3, 64), choices):
+        start(model, RTX_3090, slots=slots, speculation=choice and Speculation(choice))
         assert compiled[count:] == []
 
 

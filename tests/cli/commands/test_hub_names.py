@@ -208,14 +208,20 @@ def test_sidecars_come_when_they_are_asked_for(hub, with_sidecars):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        (["--vision"], "mmproj-F16.gguf"),
+        (["--vision", "--spec", "none"], "mmproj-F16.gguf"),
         (["--spec", "mtp"], "mtp-tiny-Q8_0.gguf"),
-        (["--spec", "auto"], "mtp-tiny-Q8_0.gguf"),
+        ([], "mtp-tiny-Q8_0.gguf"),
     ],
 )
 def test_the_flags_that_ask_for_a_sidecar(ninfer, hub, with_sidecars, flags, expected):
     ninfer.run(Q4, *PROMPT, *flags)
     assert fetched(hub) == ["tiny-Q4_K_M.gguf", expected]
+
+
+def test_by_default_a_model_that_is_here_starts_without_its_drafter(ninfer, hub, with_sidecars):
+    ninfer.succeeds(Q4, *PROMPT, "--spec", "none")
+    ninfer.succeeds(Q4, *PROMPT)
+    assert fetched(hub) == ["tiny-Q4_K_M.gguf"]
 
 
 def test_pull_brings_the_sidecars_and_later_their_new_versions(ninfer, hub, with_sidecars):

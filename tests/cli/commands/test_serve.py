@@ -146,7 +146,7 @@ def test_flags_profiles_and_overrides(flags, line, environment, expected):
         ("qwen38-27b --profile tuned", {"SPEC": "eagle"}, "NINFER_SPEC: .*'mtp', 'dflash'"),
         ("m --replicas 0", {}, "--replicas"),
         ("m --ray-address auto", {}, "--ray-address needs --replicas"),
-        ("m --adaptive-mtp", {}, "--adaptive-mtp needs --spec"),
+        ("m --spec none --adaptive-mtp", {}, "--spec none contradicts --adaptive-mtp"),
         ("qwen38-27b --profile tuned", {"CONTEXT": "big"}, "NINFER_CONTEXT: .*--max-context"),
     ],
 )

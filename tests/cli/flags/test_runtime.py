@@ -8,6 +8,7 @@ from ninfer_cli import Engine, NinferError
 from ninfer_cli.cli.flags.runtime import RuntimeFlags
 from ninfer_cli.engine import engine
 from ninfer_cli.engine.options import DevicePlacement, RuntimeOptions
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.ops.config import Numerics
 
 OPTIONS = {
@@ -63,15 +64,17 @@ def test_every_field_is_listed_here():
 def test_every_flag_sets_its_field(ninfer, monkeypatch, command):
     chosen = RuntimeFlags.chosen
 
-    def stop(flags):
-        raise ReachedError(chosen(flags))
+    speculation = None if command in ("bench", "perplexity", "doctor") else Speculation("auto")
+
+    def stop(flags, **defaults):
+        raise ReachedError(chosen(flags, **defaults))
 
     monkeypatch.setattr(RuntimeFlags, "chosen", stop)
     for name in OPTIONS.keys() - LACKING[command]:
         flags, keywords = OPTIONS[name]
         with pytest.raises(ReachedError) as reached:
             ninfer.run(*f"{command} absent.ninfer {flags}".split())
-        assert reached.value.args == (RuntimeOptions.of(**keywords),)
+        assert reached.value.args == (RuntimeOptions.of(**keywords, speculation=speculation),)
 
 
 def test_every_keyword_of_engine_sets_its_field(monkeypatch):
@@ -82,7 +85,7 @@ def test_every_keyword_of_engine_sets_its_field(monkeypatch):
     for _, keywords in OPTIONS.values():
         with pytest.raises(ReachedError) as reached:
             Engine("absent.ninfer", **keywords)
-        assert reached.value.args == (RuntimeOptions.of(**keywords, spare_slots=True),)
+        assert reached.value.args == (RuntimeOptions.of(**keywords, spare_slots=True, speculation=Speculation("auto")),)
 
 
 @pytest.mark.parametrize(

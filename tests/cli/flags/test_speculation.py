@@ -25,7 +25,9 @@ def summary(stderr):
     ("flags", "expected", "notice"),
     [
         ("--spec none --ngram-draft-tokens 0 --lookup-ngram 0 --no-lm-head-draft", None, ""),
-        ("--ngram-min-match 8", None, "does nothing without --spec"),
+        ("", Speculation("auto"), ""),
+        ("--draft-tokens 2", Speculation("auto", 2), ""),
+        ("--spec none --ngram-min-match 8", None, "does nothing without --spec"),
         ("--spec auto", Speculation("auto"), ""),
         ("--spec mtp --draft-tokens 5 --lm-head-draft --adaptive-mtp", Speculation("mtp", 5, True, True), ""),
         ("--spec dflash --full-draft-head --ngram-draft-tokens 0", Speculation("dflash", None, False, False, 0), ""),
@@ -48,7 +50,7 @@ def test_flags_become_settings(ninfer, monkeypatch, flags, expected, notice):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--draft-tokens 3", "--draft-tokens needs --spec"),
+        ("--spec none --draft-tokens 3", "--spec none contradicts --draft-tokens 3"),
         ("--spec mtp --lm-head-draft --full-draft-head", "--lm-head-draft contradicts --full-draft-head"),
         ("--spec ngram --ngram-min-match 3", "ngram-min-match must be a whole number from 4 to 64"),
     ],
@@ -74,9 +76,21 @@ def test_ninfers_first_command_runs_as_written_and_says_what_plain_decoding_does
     assert rows["mtp acceptance rate"] == f"{100 * accepted / drafted:.1f}%"
     assert rows["mtp acceptance length"] == f"{(rounds + accepted) / rounds:.2f} tok/round"
 
-    _, plain_out, plain_err = ninfer.run(model, *PROMPT, *PLAIN.split())
+    _, plain_out, plain_err = ninfer.run(model, *PROMPT, *PLAIN.split(), "--spec", "none")
     assert (plain_out, plain_err.partition("summary")[0]) == (out, err.partition("summary")[0])
     assert not [label for label in summary(plain_err) if "accept" in label]
+
+
+def test_by_default_a_seed_gives_the_text_of_plain_decoding(ninfer, model):
+    flags = model, *PROMPT, "--no-thinking", "--seed", "5", "--max-new", "24"
+    (_, out, err), (_, plain_out, plain_err) = ninfer.run(*flags), ninfer.run(*flags, "--spec", "none")
+    assert (out, "drafting" in plain_err) == (plain_out, False)
+    assert "ninfer: drafting with mtp and n-grams, which --spec none turns off\n" in err
+    assert int(summary(err)["mtp rounds"]) > 0
+
+
+def test_bench_takes_no_drafter_unless_asked(ninfer):
+    assert "--draft-tokens needs --spec" in ninfer.fails("bench", "absent.ninfer", "--draft-tokens", "3")
 
 
 def test_a_summary_without_a_round_has_no_rates(ninfer, model):

@@ -128,7 +128,7 @@ class Served:
     def _load(self, progress):
         if self._before_load is not None:
             self._before_load(progress)
-        drafters = synthetic_drafters(self._runtime_options.speculation)
+        drafters = synthetic_drafters("qwen38-27b", self._runtime_options.speculation)
         artifact = self._artifact or tiny_model(drafters, self._vision, self._config, self._files)
         public = self.tokenizer.tokenizer_size
         frontend = Frontend.of(artifact, None, self._runtime_options)

@@ -101,14 +101,14 @@ def command(
         score_tokens=score_tokens,
         breakdown=breakdown,
     )
-    options = runtime_flags.chosen()
+    options = runtime_flags.chosen(default_spec="none")
     if breakdown and len(options.placement.gpus) > 1:
         raise NinferError("--breakdown times the kernels of one pipeline stage; leave out either it or --devices")
     with console.progress_bars() as progress:
         if model is not None and synthetic is None:
             artifact = Artifact.open(model_file(model, options, progress))
         elif synthetic is not None and model is None:
-            artifact = synthetic_artifact(synthetic, drafters=synthetic_drafters(options.speculation))
+            artifact = synthetic_artifact(synthetic, drafters=synthetic_drafters(synthetic, options.speculation))
         else:
             raise NinferError("give either a MODEL or --synthetic qwen38-27b, or the --url of a server")
         with artifact:

@@ -1,8 +1,8 @@
 """`ninfer compile`."""
 
 import re
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -42,12 +42,10 @@ def command(
     """
     from ninfer_cli.artifact.artifact import Artifact
     from ninfer_cli.cli.terminal.fetching import model_file
-    from ninfer_cli.engine.options import MAX_DEFAULT_SLOTS
     from ninfer_cli.gpu.absent_device import absent_card
     from ninfer_cli.gpu.compile.cache import KernelCache
     from ninfer_cli.gpu.compile.nvrtc import check_target
     from ninfer_cli.gpu.tiers import TIERS, nearest_tier
-    from ninfer_cli.model import read_config
 
     options = runtime_flags.chosen()
     card = absent_card(_capability(arch), sm_count)
@@ -55,11 +53,7 @@ def command(
     cache = KernelCache(card.capability, tier=card.tier)
     cache.require_folder()
     with console.progress_bars() as progress, Artifact.open(model_file(model, options, progress)) as artifact:
-        # Verifying many sequences needs kernels that verifying one does not.
-        starts = [replace(options, slots=slots) for slots in ((1, MAX_DEFAULT_SLOTS) if options.speculation else (1,))]
-        if not isinstance(read_config(artifact).mlp, int):  # On most cards, the experts are on the host.
-            starts += [start.updated(expert_residency="host") for start in starts]
-        kernels = list(dict.fromkeys(kernel for start in starts for kernel in _kernels(artifact, start, card)))
+        kernels = list(dict.fromkeys(_all_kernels(artifact, options, card)))
         if sm_count is None:
             usual = TIERS[nearest_tier(card.capability)].usual_card
             message = "assuming the %s's %s SMs; for another card give --multiprocessors"
@@ -76,6 +70,27 @@ def _capability(arch: str) -> int:
     if match is None:
         raise NinferError(f"--arch takes a compute capability such as 75, 86 or 120, not {arch!r}")
     return int(match[1] + match[2])
+
+
+def _all_kernels(artifact: "Artifact", options: "RuntimeOptions", card: "Card") -> Iterator["Kernel"]:
+    """Yield the kernels of every start that these options may lead to, as the card's memory decides."""
+    from ninfer_cli.engine.load.weights import automatic_specs
+    from ninfer_cli.engine.options import MAX_DEFAULT_SLOTS
+    from ninfer_cli.model import read_config
+
+    if (asked := options.speculation) and asked.kind == "auto":
+        yield from _all_kernels(artifact, replace(options, speculation=None), card)
+        for spec in automatic_specs(artifact, options):
+            named = replace(asked, kind=spec.drafter or "ngram", proposal_head=spec.proposal_head)
+            with suppress(NinferError):  # A start passes over such a drafter too.
+                yield from _all_kernels(artifact, replace(options, speculation=named), card)
+        return
+    # Verifying many sequences needs kernels that verifying one does not.
+    starts = [replace(options, slots=slots) for slots in ((1, MAX_DEFAULT_SLOTS) if asked else (1,))]
+    if not isinstance(read_config(artifact).mlp, int):  # On most cards, the experts are on the host.
+        starts += [start.updated(expert_residency="host") for start in starts]
+    for start in starts:
+        yield from _kernels(artifact, start, card)
 
 
 def _kernels(artifact: "Artifact", options: "RuntimeOptions", card: "Card") -> list["Kernel"]:

@@ -35,7 +35,7 @@ def command(
     from ninfer_cli.evaluate.doctor.run import check_model
     from ninfer_cli.gpu.compile.nvrtc import CompileError
 
-    options = replace(runtime_flags, vision=vision).chosen()
+    options = replace(runtime_flags, vision=vision).chosen(default_spec="none")
     # The error of quantised activations would look like a kernel's fault.
     options = replace(options, numerics=options.numerics.without_quantised_activations())
     # Printed first, so that a report has it even if the GPU fails further on.

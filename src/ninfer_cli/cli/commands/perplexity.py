@@ -77,7 +77,7 @@ def command(
 
     began = perf_counter()
     windowing = Windowing(context, stride, disjoint)
-    options = runtime_flags.chosen()
+    options = runtime_flags.chosen(default_spec="none")
     options = options.updated(prefill_a8=bool(options.numerics.prefill_a8))  # Neither file nor card may turn it on.
     if against_kv_dtype and against is None:
         raise NinferError("--against-kv-dtype needs --against MODEL, which may be the same model")

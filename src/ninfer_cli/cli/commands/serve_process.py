@@ -124,7 +124,8 @@ def load_for_server(
 
 
 def synthetic_for(name: str, options: RuntimeOptions) -> Artifact:
-    return synthetic_artifact(name, drafters=synthetic_drafters(options.speculation), vision=options.vision is not None)
+    drafters = synthetic_drafters(name, options.speculation)
+    return synthetic_artifact(name, drafters=drafters, vision=options.vision is not None)
 
 
 def preload(for_gpu: bool) -> None:

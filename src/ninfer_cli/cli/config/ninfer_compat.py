@@ -40,13 +40,15 @@ class VisionAliases:
 class NgramAliases:
     lookup_ngram: Annotated[int, typer.Option("--lookup-ngram", min=0, hidden=True)] = 0
 
-    def applied(self, spec: str, drafts: int | None, match: int | None) -> tuple[str, int | None, int | None]:
+    def applied(
+        self, spec: str | None, drafts: int | None, match: int | None
+    ) -> tuple[str | None, int | None, int | None]:
         """Return `--spec`, `--ngram-draft-tokens` and `--ngram-min-match`, with NInfer's longer drafts cut to ours."""
         from ninfer_cli.engine.spec.config import MAX_MATCH, MIN_MATCH
         from ninfer_cli.ops.batch import MAX_DRAFTS
 
         if self.lookup_ngram:
-            spec, drafts = "ngram" if spec == "none" else spec, drafts or None
+            spec, drafts = "ngram" if spec in (None, "none") else spec, drafts or None
             match = min(max(self.lookup_ngram, MIN_MATCH), MAX_MATCH) if match is None else match
             log.info("--lookup-ngram is served by n-gram drafting, as --spec %s --ngram-min-match %d", spec, match)
         if spec != "none" and drafts is not None and MAX_DRAFTS < drafts <= MAX_NGRAM_DRAFTS:

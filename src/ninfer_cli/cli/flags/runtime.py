@@ -163,7 +163,7 @@ class RuntimeFlags:
         Path | None, path_option("--device-profile-path", "FILE", "The file of autotuned kernel configs.")
     ] = None
 
-    def chosen(self) -> "RuntimeOptions":
+    def chosen(self, default_spec: str = "auto") -> "RuntimeOptions":
         from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
 
         vision, residency = self.vision_aliases.applied(self.vision, self.vision_residency)
@@ -177,7 +177,7 @@ class RuntimeFlags:
             cuda_graph=self.cuda_graph,
             device_profile=self.device_profile,
             device_profile_path=self.device_profile_path,
-            speculation=self.speculation.chosen(),
+            speculation=self.speculation.chosen(default_spec),
             vision=VisionOptions.asked(vision, residency, self.vision_max_merged, self.mmproj),
         )
 

@@ -12,15 +12,21 @@ from ninfer_cli.cli.terminal.help import Heading
 if TYPE_CHECKING:
     from ninfer_cli.engine.spec.config import Speculation
 
+PUBLISHED_DRAFTERS = {
+    **dict.fromkeys(("qwen38-27b", "qwen38-27b-nvfp4", "bonsai2-27b"), ("mtp", "dflash2")),
+    **dict.fromkeys(("qwen36-27b", "qwen38-27b-gguf"), ("mtp",)),
+    "qwen36-35b-a3b": ("mtp", "dflash"),
+}
+
 
 @dataclass(frozen=True)
 class SpeculationFlags:
     heading = Heading("Speculative decoding")
 
     spec: Annotated[
-        Literal["mtp", "dflash", "dflash2", "ngram", "auto", "none"],
-        option("--spec", "DRAFTER", "Speculate with mtp, dflash, dflash2, ngram or auto. By default, none."),
-    ] = "none"
+        Literal["mtp", "dflash", "dflash2", "ngram", "auto", "none"] | None,
+        option("--spec", "DRAFTER", "auto, none, mtp, dflash, dflash2 or ngram. By default auto; for bench, none."),
+    ] = None
     draft_tokens: Annotated[
         int | None, option("--draft-tokens", "N", "1 to 15. By default, 3 for MTP and 7 for DFlash.")
     ] = None
@@ -37,12 +43,12 @@ class SpeculationFlags:
     ] = None
     ngram_aliases: NgramAliases = NgramAliases()
 
-    def chosen(self) -> "Speculation | None":
+    def chosen(self, default: str = "auto") -> "Speculation | None":
         """The counts are checked when the model is opened, where an error can say which drafters it holds."""
         from ninfer_cli.engine.spec.config import Speculation
 
         spec, ngram_tokens, match = self.ngram_aliases.applied(self.spec, self.ngram_draft_tokens, self.ngram_min_match)
-        if spec != "none":
+        if (spec := spec or default) != "none":
             proposal_head = self.lm_head_draft if self.lm_head_draft or self.full_draft_head else None
             return Speculation(spec, self.draft_tokens, proposal_head, self.adaptive, ngram_tokens, match)
         given = {
@@ -59,8 +65,8 @@ class SpeculationFlags:
         return None
 
 
-def synthetic_drafters(speculation: "Speculation | None") -> tuple[str, ...]:
-    """Return the drafters to build into a model with random weights. "auto" gets those of the official 27B."""
+def synthetic_drafters(name: str, speculation: "Speculation | None") -> tuple[str, ...]:
+    """Return the drafters to build into a model with random weights. "auto" gets those of the published file."""
     if speculation is None or speculation.kind == "ngram":
         return ()
-    return ("mtp", "dflash2") if speculation.kind == "auto" else (speculation.kind,)
+    return PUBLISHED_DRAFTERS.get(name, ()) if speculation.kind == "auto" else (speculation.kind,)
