@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.gpu.driver import describe_card, find_handle, open_driver
 
 Document: TypeAlias = dict[str, Any]
 
@@ -43,6 +44,10 @@ class Harness:
             raise self.too_slow(command) from None
         check_exit(command, done.returncode, done.stderr)
         return json.loads(done.stdout)
+
+    def card_name(self) -> str:
+        driver = open_driver()
+        return describe_card(driver, find_handle(driver, 0)).name
 
     def too_slow(self, command: Sequence[str]) -> NinferError:
         return NinferError(f"{shlex.join(command)} took over {self.timeout:g} s; raise --timeout")

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from time import perf_counter
 
+from benchmarks.agents import measure_agents
 from benchmarks.batch_file import measure_batch_file
 from benchmarks.harness import MODEL, MOE_MODEL, NINFER, Document, Harness
 from benchmarks.llama_cpp import measure_llama_cpp
@@ -23,6 +24,7 @@ PROMPT_TOKENS, LONG_DEPTH, BATCH_DEPTH = 8192, 32_768, 512
 BATCHES = f"--prompt-tokens 0 --batch 8,32 --depth {BATCH_DEPTH} --new-tokens 43"
 ONLY_DECODE = "--prompt-tokens 0 --prefill-chunk 1 --device-profile off"
 """A chunk of one token compiles no kernel that a decode step does not use."""
+SHORT_PREFILL = "--prompt-tokens 2048 --new-tokens 0 --device-profile off"
 EDGES = M_SUB_BUCKETS[1:-1]
 WIDTHS = f"--prompt-tokens {','.join(str(edge + past) for edge in EDGES for past in (0, 1))} --new-tokens 0 --repeat 5"
 """Prompts on both sides of each token count at which a GEMM's config or tiles change."""
@@ -38,6 +40,8 @@ BENCHES = {
     "widths86": ("86", WIDTHS),
     "widths86-a8": ("86", f"{WIDTHS} --mlp-a8-decode"),
     "tier75": ("75", ONLY_DECODE),
+    "tier86-prefill": ("86", SHORT_PREFILL),
+    "tier75-prefill": ("75", SHORT_PREFILL),
 }
 """NINFER_TIER and the flags of `ninfer bench`. Three runs of 43 steps cover the context that llama.cpp's 128 do."""
 MODELS = {
@@ -55,12 +59,19 @@ PROGRAMS = {
     "libraries": "benchmarks.library_kernels",
     "kv": "benchmarks.kv",
     "sampling": "benchmarks.sampling",
+    "weight-formats": "benchmarks.weight_formats",
     "vision": "benchmarks.vision",
     "fit-16": "benchmarks.fit 16",
     "fit-24": "benchmarks.fit 24",
     **{f"offload-{name}": f"benchmarks.offload {name}" for name in CASES},
 }
-ON_A_FILE = {"start": measure_start, "server": measure_server, "batch-file": measure_batch_file, "swap": measure_swap}
+ON_A_FILE = {
+    "start": measure_start,
+    "server": measure_server,
+    "batch-file": measure_batch_file,
+    "swap": measure_swap,
+    "agents": measure_agents,
+}
 SECTIONS = (*BENCHES, *MODELS, *PROGRAMS, *ON_A_FILE, "offload-start", "disk", "copies", "llama")
 GROUPS = {"models": tuple(MODELS), "fit": ("fit-16", "fit-24")}
 GROUPS["offload"] = tuple(name for name in SECTIONS if name.startswith("offload-"))

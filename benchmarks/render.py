@@ -6,17 +6,20 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import plots, tables
+from benchmarks.agents import agents_table
 from benchmarks.batch_file import batch_file_table
 from benchmarks.offload_table import offload_table
 from benchmarks.results import Results
 from benchmarks.sampling import sampling_table
 from benchmarks.swap import swap_table
+from benchmarks.weight_formats import weight_formats_table
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import replacing
 
 TABLES: dict[str, Callable[[Results], list[str]]] = {
     "speed": tables.speed_table,
     "models": tables.models_table,
+    "weight-formats": weight_formats_table,
     "kv": tables.formats_table,
     "fit": tables.fit_table,
     "offload": offload_table,
@@ -25,6 +28,7 @@ TABLES: dict[str, Callable[[Results], list[str]]] = {
     "server": tables.server_table,
     "batch-file": batch_file_table,
     "swap": swap_table,
+    "agents": agents_table,
     "sampling": sampling_table,
     "speculation": tables.rounds_table,
     "copies": tables.ngram_table,

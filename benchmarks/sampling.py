@@ -18,7 +18,6 @@ from benchmarks.tables import sources, table
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.evaluate.serving.client import ServerClient, StreamedAnswer
 from ninfer_cli.evaluate.serving.trace import joint_rate
-from ninfer_cli.gpu.driver import describe_card, find_handle, open_driver
 
 FLAGS = "--spec none --max-concurrency 8 --max-context 1024 --prefill-chunk 16 --host-cache-mib 0 --device-profile off"
 """A small chunk and no profile leave few kernels to compile."""
@@ -65,7 +64,7 @@ def measure_sampling(harness: Harness) -> Document:
                 rate = _warm_rate(server, streams, fields)
                 rows.append({"title": f"{name}, {title}", "tokens_per_second": rate, "plain": plain[streams]})
                 print(f"{name}, {title}: {rate:,.0f} tok/s, {rate / plain[streams]:.2f} of plain", file=sys.stderr)
-    return {"processor": _card_name(), "cases": rows}
+    return {"processor": harness.card_name(), "cases": rows}
 
 
 def sampling_table(results: Results) -> list[str]:
@@ -89,11 +88,6 @@ def _warm_rate(server: ServerClient, streams: int, fields: dict[str, Any]) -> fl
     if (rate := decode_rate(server, streams, fields, NEW_TOKENS)) is None:
         raise NinferError(f"the {streams} streams never decoded together")
     return rate
-
-
-def _card_name() -> str:
-    driver = open_driver()
-    return describe_card(driver, find_handle(driver, 0)).name
 
 
 if __name__ == "__main__":

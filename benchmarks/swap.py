@@ -8,15 +8,13 @@ from time import perf_counter
 import httpx
 
 from benchmarks import server
-from benchmarks.harness import NINFER, Document, Harness
+from benchmarks.harness import Document, Harness
 from benchmarks.results import Results
 from benchmarks.tables import sources, table
 from ninfer_cli.base.errors import NinferError
 
 NAMES = ("first", "second", "first")
 """Both name one file, so each load is from the page cache."""
-NAMING = "--prompt-tokens 0 --new-tokens 1 --repeat 1 --prefill-chunk 1 --device-profile off"
-"""The flags of a benchmark that runs only to name the card."""
 
 
 def measure_swap(harness: Harness, file: Future[Path]) -> Document:
@@ -30,11 +28,10 @@ def measure_swap(harness: Harness, file: Future[Path]) -> Document:
                 if response.is_error:
                     raise NinferError(f"the server answered {response.status_code}: {response.text[:300]}")
                 seconds.append(perf_counter() - began)
-    bench = harness.run_json([*NINFER, "bench", str(path), *NAMING.split(), "--backend", server.BACKEND, "--json"])
     commands = ["ninfer serve --models-preset FILE"]
     return {
         "commands": commands,
-        "processor": bench["processor"],
+        "processor": harness.card_name(),
         "load_seconds": seconds[0],
         "swap_seconds": seconds[-1],
     }

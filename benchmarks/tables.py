@@ -73,13 +73,14 @@ def prompt_lengths_table(results: Results) -> list[str]:
 
 def tiers_table(results: Results) -> list[str]:
     codes = {"single": "The card's own tier", "tier86": "Tier 86", "tier75": "Tier 75, not calibrated"}
+    codes |= {f"tier{tier}-prefill": f"Tier {tier}, not calibrated" for tier in (86, 75)}
     rows = [
-        [code, *_against_limit(rate)]
+        [code, title_of(rate), *_against_limit(rate)]
         for name, code in codes.items()
         for rate in rates_of(results, name)
-        if rate["kind"] == "decode" and not rate["depth"]
+        if name.endswith("prefill") or (rate["kind"] == "decode" and not rate["depth"])
     ]
-    header = ["Decode", "tok/s", "Of limit"]
+    header = ["Code", "Case", "tok/s", "Of limit"]
     return [table(header, rows), *sources(results, *codes)] if rows else []
 
 

@@ -22,6 +22,7 @@ from benchmarks import (
     speculation,
     start,
     vision,
+    weight_formats,
 )
 from benchmarks.__main__ import main
 from benchmarks.harness import NINFER, Harness
@@ -83,6 +84,8 @@ def commands(monkeypatch, capsys):
             return json.loads(json.dumps(kv.measure_kv()))
         if command[-1] == "benchmarks.sampling":
             return json.loads(json.dumps(sampling.measure_sampling(harness)))
+        if command[-1] == "benchmarks.weight_formats":
+            return weight_formats.measure_weight_formats()
         if command[-1] == "benchmarks.vision":
             return json.loads(json.dumps(vision.measure_vision()))
         if command[-1] == "benchmarks.disk":
@@ -99,6 +102,8 @@ def commands(monkeypatch, capsys):
         return json.loads(capsys.readouterr().out)
 
     monkeypatch.setattr(Harness, "run_json", run_json)
+    monkeypatch.setattr(Harness, "card_name", lambda harness: "A card")
+    monkeypatch.setattr(weight_formats, "CONFIG", synthetic.config_27b(1) | {"vocab_size": 4096})
     return failing
 
 
@@ -111,6 +116,8 @@ def tiny_file(monkeypatch):
     monkeypatch.setattr(server, "LOAD", "--depth 40 --new-tokens 4 --repeat 1 --cached-turn 100 --long-prompt 100")
     monkeypatch.setattr(batch_file, "PROMPTS", 5)
     monkeypatch.setattr(batch_file, "NEW_TOKENS", 2)
+    for name, value in {"SHARED_TOKENS": 60, "TURNS": 1, "TOKENS_IN": 60, "TOKENS_OUT": 2}.items():
+        monkeypatch.setattr(f"ninfer_cli.evaluate.serving.agents.{name}", value)
     monkeypatch.setattr("gc.freeze", lambda: None)
     monkeypatch.setattr("sys.setswitchinterval", lambda seconds: None)
     monkeypatch.setattr("ninfer_cli.evaluate.serving.run.TURNS", 1)
@@ -140,7 +147,7 @@ def small_model(monkeypatch, tmp_path):
     for section in (speculation, kv, vision, disk):
         monkeypatch.setattr(section, "synthetic_artifact", artifact)
     write_artifact(artifact("small"), tmp_path / "small.ninfer")
-    for name, value in {"WARM_UP_TOKENS": 1, "NEW_TOKENS": 24, "_card_name": lambda: "A card"}.items():
+    for name, value in {"WARM_UP_TOKENS": 1, "NEW_TOKENS": 24}.items():
         monkeypatch.setattr(sampling, name, value)
     monkeypatch.setattr(sampling, "CASES", {"small": ("Small", [sampling.SCHEMA_CASE._replace(streams=1)])})
     monkeypatch.setattr(
@@ -161,6 +168,8 @@ def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, smal
     assert re.search(r"\| 1 stream after 40 tokens \| [\d.,]+ \| [\d.]+% of [\d.,]+ \| 90.3 † \|", blocks["server"])
     assert re.findall(r"\| `ninfer (\w+)`[^|]* \| 10 \|", blocks["batch-file"]) == ["serve", "batch"]
     assert re.search(r"\| A swap back \| \d+\.\d \|", blocks["swap"])
+    assert re.search(r"\| 8 \| [\d,]+ \| 16 \|", blocks["agents"])
+    assert re.search(r"\| `q4` \| [\d,]+ \| 100% \|", blocks["weight-formats"])
     assert re.search(r"JSON schema \| [\d,]+ \| [\d,]+ \| \d+\.\d\d \|", blocks["sampling"])
     rounds = re.findall(r"\| (\w+), (\d) drafts, .* of (\S+) \| \S+ at (\S+) a round", blocks["speculation"])
     assert rounds == [*[("MTP", "3", "3.0", "2.75")] * 2, *[("DFlash2", "7", "7.0", "3.5")] * 2]
