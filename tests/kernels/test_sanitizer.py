@@ -18,7 +18,8 @@ from tests.kernels.workloads import FINISHED, WORKLOADS
 from tests.ops.cuda.support.devices import H100, DryDevice
 
 OURS = [word for name in FILES for word in ("--kernel-name", f"kne={name}")]
-REAL = ("real-widths", "real-offload")
+REAL = tuple(name for name in WORKLOADS if name.startswith("real-"))
+"""In parts that run side by side, as nearly all their time goes into compiling."""
 TINY = ("tiny", "tiny-integers", "tiny-drafters", "tiny-experts", "tiny-offload")
 """In parts, as racecheck is slow."""
 RUNS = [
@@ -30,6 +31,7 @@ RUNS = [
 ]
 # The bindings and CuPy probe for entry points that a driver may lack. The errors that matter are raised.
 COMMON = ("--error-exitcode", "1", "--print-limit", "20", "--report-api-errors", "no")
+COMMON += ("--target-processes", "application-only")  # The compiler's processes use no GPU.
 IMPORT_PATH = Path(ninfer_cli.__file__).parents[1], Path(__file__).parents[2]
 
 

@@ -103,7 +103,7 @@ class Workload:
     def _posed(self, device, capability=None):
         card = replace(device.card, sm_count=self.sm_count or device.card.sm_count)
         card = replace(card, capability=capability or card.capability)
-        return self.watcher(device, card, lazy=False)
+        return self.watcher(device, card, lazy=True)
 
 
 def generate(runtime, ids):
@@ -156,16 +156,20 @@ _INTEGERS = {"mlp_a8_decode": True}
 """Its card poses as one without wgmma."""
 _SEEING = {**_W8A8, "vision": VisionOptions(False, 64)}
 _ON_THE_HOST = {"offload": Offload(embedding=True, cached_share=0.34, streamed_share=0.5, stream_experts_from=80)}
-_REAL_OTHERS = (
-    (config_35b(layers=4), "groupwise-int", {"kv_dtype": "rk4v4", "vision": VisionOptions(True, 64)}),
-    (config_27b(layers=1), SYNTHETIC["bonsai2-27b"].recipe, _W8A8),
-    (config_27b(layers=1), "groupwise-int", _W8A8 | _INTEGERS),
-    (config_27b(layers=1), SYNTHETIC["qwen38-27b-gguf"].recipe, {}),
+_OVERLAID = {"kv_dtype": "rk4v4", "vision": VisionOptions(True, 64)}
+_REAL, _ONE_LAYER = {**config_27b(layers=4), "vocab_size": 8192}, config_27b(layers=1)
+_REAL_FORMATS = (
+    (_ONE_LAYER, SYNTHETIC["bonsai2-27b"].recipe, _W8A8),
+    (_ONE_LAYER, SYNTHETIC["qwen38-27b-gguf"].recipe, {}),
 )
 _SMALL = {"sm_count": 8, "watcher": HostGemms}
 
 WORKLOADS = {
-    "real-widths": Workload({**config_27b(layers=4), "vocab_size": 8192}, others=_REAL_OTHERS),
+    "real-27b": Workload(_REAL, drafters=()),
+    "real-drafters": Workload(_REAL, ()),
+    "real-formats": Workload(_REAL, (), drafters=(), others=_REAL_FORMATS),
+    "real-integers": Workload(_REAL, (), drafters=(), others=((_ONE_LAYER, "groupwise-int", _W8A8 | _INTEGERS),)),
+    "real-experts": Workload(_REAL, (), drafters=(), others=((config_35b(layers=4), "groupwise-int", _OVERLAID),)),
     "real-offload": Workload(
         {**_TINY, "vocab_size": 8192}, (), drafters=(), others=((config_35b(layers=2), "groupwise-int", _ON_THE_HOST),)
     ),
