@@ -69,7 +69,7 @@ class Workload:
         artifact, public = random_artifact(self.config, drafters=self.drafters), self.config["vocab_size"] - 3
         ids = np.random.default_rng(0).integers(public, size=sum(PASSES)).tolist()
         kind = replace(GPU, make=lambda limits: CudaBackend.on(self._posed(open_device()), limits))
-        without_wgmma = replace(GPU, make=lambda limits: CudaBackend.on(self._posed(open_device(), 89), limits))
+        without_wgmma = replace(GPU, make=lambda limits: CudaBackend.on(self._posed(open_device(), 86), limits))
         options = {"max_context": CONTEXT, "prefill_chunk": PASSES[0], "slots": len(SAMPLINGS)}
         with ExitStack() as stack:
             runtimes = []
@@ -102,7 +102,7 @@ class Workload:
 
     def _posed(self, device, capability=None):
         card = replace(device.card, sm_count=self.sm_count or device.card.sm_count)
-        card = replace(card, capability=capability or card.capability)
+        card = replace(card, capability=capability, tier=capability) if capability else card
         return self.watcher(device, card, lazy=True)
 
 
@@ -131,7 +131,7 @@ def speculate(runtime, ids):
     workspace.clear_states()  # Copies take whole pages and rings, written or not, which initcheck would report.
     for buffer in workspace.page_buffers:
         workspace.device.clear(buffer.pointer, buffer.size * runtime.kv_pages)
-    first = runtime.add(ids[:72], replace(SAMPLINGS[0], top_logprobs=2, biases=((1, 1.0),)), 3, breakpoints=[70])
+    first = runtime.add(ids[:72], replace(SAMPLINGS[0], top_logprobs=2, biases=((1, 1.0),)), 6, breakpoints=[70])
     second = runtime.add(ids[:70] + ids[:2], SAMPLINGS[1], 3)
     assert min(map(min, finish(runtime, first, second))) >= 0
     assert (second.reused, first.acceptance.rounds > 0) == (70, True)
@@ -152,8 +152,8 @@ _TINY = {**CONFIGS["qwen35"], "vocab_size": 512, "intermediate_size": 8192}
 """Its MLP is just wide enough for wgmma, and for blocks to split the columns."""
 
 _W8A8 = {"prefill_a8": True, "gdn_state_fp16": True}
-_INTEGERS = {"mlp_a8_decode": True}
-"""Its card poses as one without wgmma."""
+_INTEGERS = {"mlp_a8_decode": True, "prefill_a8": True}
+"""Its card poses as one without wgmma or FP8."""
 _SEEING = {**_W8A8, "vision": VisionOptions(False, 64)}
 _ON_THE_HOST = {"offload": Offload(embedding=True, cached_share=0.34, streamed_share=0.5, stream_experts_from=80)}
 _OVERLAID = {"kv_dtype": "rk4v4", "vision": VisionOptions(True, 64)}
