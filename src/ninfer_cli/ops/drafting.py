@@ -88,18 +88,16 @@ class DraftOps(Protocol):
         """Do as `add_linear`, through side 1 of the convolution that `convolve` was last given."""
 
     def propose_best(self, batch: ForwardBatch, hidden: Hidden, head: Head, first: int) -> None:
-        """Make the best id of each span's row i its draft `first + i`. Of equal scores the head's lower row wins.
+        """Choose each span's draft `first + i` among the `SELECTOR_CANDIDATES` best ids of its row i.
 
-        `hidden` has equally many rows for each span that sampled in the model's pass `batch`. Draft 0 is skipped.
+        The choice takes steps 3 to 6 of the slot's `Sampling`. So it has the noise that the model will sample that
+        position with, and the two agree nearly as often as their distributions allow. Of equal scores the head's lower
+        row is the better. `hidden` has equally many rows for each span that sampled in the model's pass `batch`.
+        Draft 0 is skipped.
         """
 
     def propose_chain(self, batch: ForwardBatch, hidden: Hidden, head: Head, selector: Selector) -> None:
-        """Do as `propose_best` from 0, but choose each draft after the one before, among its row's best candidates.
-
-        At temperature 0 the best score wins, and of equal ones the better candidate. Otherwise the draft is sampled
-        from the scores at the slot's temperature, with the noise that the model will sample its position with. So the
-        two agree about as often as their distributions allow: see `Sampling`.
-        """
+        """Do as `propose_best` from 0, but score each draft's candidates after the draft before."""
 
 
 class Drafter(Protocol):

@@ -1,5 +1,6 @@
 """Each drafter against its formulas, and MTP against the logits of transformers."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -38,12 +39,12 @@ def check_drafts(backend, harness, kind, count, anchors, sampling=None):
         backend.assert_logits(own, expected)
         expected[:, ids >= PUBLIC] = -np.inf
         rows = [ids.tolist().index(draft) for draft in drafts]
-        if kind != "dflash2":
+        if kind != "dflash2" and not sampling:
             backend.assert_greedy(rows, expected)
             continue
         tie = FP32_MAX_ERROR if backend.fp32 else BF16_TIE
         for index, (row, previous) in enumerate(zip(rows, [text[anchor], *drafts], strict=False)):
-            scores = expected[index] + model.selector(residuals[index], previous, ids)
+            scores = expected[index] + (model.selector(residuals[index], previous, ids) if kind == "dflash2" else 0)
             if sampling:
                 scores += sampling.temperature * gumbel(sampling.seed, anchor + 1 + index, ids)
             best_left_out, worst_candidate = np.sort(expected[index])[[-CANDIDATES - 1, -CANDIDATES]]
@@ -102,13 +103,16 @@ def test_drafts_follow_the_formulas_through_a_sequence(backend, kind, proposal_h
         check_drafts(backend, harness, kind, 2, {0: (long, end + 1)})
 
 
+@pytest.mark.parametrize(("kind", "count"), [("mtp", 3), ("dflash", 7), ("dflash2", 15)])
 @on_every_backend
-def test_a_chain_is_drawn_at_the_slots_temperature_and_ignores_its_filters(backend):
-    text, sampling = TEXTS[1], Sampling(temperature=2.5, top_k=1, presence_penalty=2, seed=11)
-    with started(backend, seeded_artifact("qwen35", drafters=["dflash2"]), "dflash2", tokenizer_size=PUBLIC) as harness:
-        harness.backend.open_slot(0, sampling)
-        harness.backend.submit([harness.forced(text, 0, 5)])()
-        check_drafts(backend, harness, "dflash2", 15, {0: (text, 5)}, sampling)
+def test_drafts_are_sampled_with_the_slots_temperature_noise_and_filters(backend, kind, count):
+    text, warm = TEXTS[1], Sampling(temperature=2.5, seed=11)
+    narrow = [replace(warm, **cut) for cut in ({"top_k": 1}, {"top_p": 0.01}, {"min_p": 1.0})]
+    with started(backend, seeded_artifact("qwen35", drafters=[kind]), kind, tokenizer_size=PUBLIC) as harness:
+        for sampling in (warm, *narrow):
+            harness.backend.open_slot(0, sampling)
+            harness.backend.submit([harness.forced(text, 0, 5)])()
+            check_drafts(backend, harness, kind, count, {0: (text, 5)}, warm if sampling is warm else None)
 
 
 @on_every_backend

@@ -4,7 +4,6 @@
 // Grid: (a span's rows, spans that sampled).
 
 #include "draft/head.cuh"
-#include "sample/top_k.cuh"
 
 static_assert(sizeof(TopK) <= SHARED_BYTES);
 
@@ -13,7 +12,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                      const u64* slice_ranks, const int* ids, const Upcoming* upcoming, Token* candidates,
                      float* candidate_logits) {
   pdl_launch_dependents();
-  TopK& top_k = shared_memory<TopK>();
   const int slot = samples[sampling_spans[blockIdx.y].first_sample].slot;
   const int row = blockIdx.y * gridDim.x + blockIdx.x;
   const float* logits = all_logits + u64(row) * STRIDE;
@@ -25,15 +23,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     return;
   }
 
-  top_k.load(slice_ranks + row * SLICES);
-  u64 own = 0;
-  for (int k = 0; k < CANDIDATES; ++k) {
-    const u64 rank = top_k.best();
-    own = k == threadIdx.x ? rank : own;
-    top_k.remove(rank, [&](int index) { return draft_rank(logits[index], index, ids); });
-  }
+  const Candidate own = list_candidates(CANDIDATES, logits, slice_ranks + row * SLICES, ids);
   if (threadIdx.x < CANDIDATES) {
-    candidates[row * CANDIDATES + threadIdx.x].id = ranked_token(own, ids);
-    candidate_logits[row * CANDIDATES + threadIdx.x] = own ? score_of(own) : minus_infinity();
+    candidates[row * CANDIDATES + threadIdx.x].id = own.id;
+    candidate_logits[row * CANDIDATES + threadIdx.x] = own.logit;
   }
 }

@@ -3,9 +3,7 @@
 // Parameters: RANK.
 // Grid: (spans that sampled). Warp c scores candidate c, and then every warp makes the same choice.
 
-#include "sample/noise.cuh"
-#include "common/pass.cuh"
-#include "sample/rank.cuh"
+#include "draft/choose.cuh"
 
 static_assert(THREADS == CANDIDATES * WARP);
 
@@ -45,20 +43,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
     __syncthreads();
 
-    const float score = shared.scores[number][own];
-    const float exponent = (score - warp_reduce<CANDIDATES>(score, Max{})) / sample.temperature;
-    const float noise = Noise(sample.seed, anchor + number).gumbel(id);
-    const float weight = expf(exponent);
-    const float total = warp_sum<CANDIDATES>(weight);
-    const bool sampled = sample.temperature > 0.0f && isfinite(total);  // a drafter's NaN must not bias the sample
-    chosen = id_of(warp_reduce<CANDIDATES>(rank_of(sampled ? exponent + noise : score, own), Max{}));
-    if (threadIdx.x < CANDIDATES) {
-      Proposal& proposal = upcoming[sample.slot].proposals[number];
-      proposal.ids[own] = id;
-      proposal.probabilities[own] = sampled ? weight / total : own == chosen;
-      if (own == chosen) {
-        upcoming[sample.slot].ids[number] = id;
-      }
+    chosen = choose_candidate(shared.scores[number][own], id, sample, anchor + number);
+    if (threadIdx.x == chosen) {
+      upcoming[sample.slot].ids[number] = id;
     }
   }
 }

@@ -2,7 +2,8 @@
 // Ranks are those of the head's rows. `ids`, if given, has each row's token; tokens from VOCABULARY on are skipped.
 #pragma once
 
-#include "sample/slices.cuh"
+#include "common/pass.cuh"
+#include "sample/top_k.cuh"
 
 __device__ inline int token_of(int row, const int* ids) {
   return ids ? ids[row] : row;
@@ -12,7 +13,23 @@ __device__ inline u64 draft_rank(float logit, int row, const int* ids) {
   return u32(token_of(row, ids)) < VOCABULARY ? rank_of(logit, row) : 0;
 }
 
-// Returns token 0, which is valid, if no row was left.
-__device__ inline int ranked_token(u64 rank, const int* ids) {
-  return rank ? token_of(id_of(rank), ids) : 0;
+struct Candidate {
+  int id;
+  float logit;
+};
+
+// The whole block lists a row's `count` best tokens, and each thread gets the one at threadIdx.x % CANDIDATES. Past the
+// last that is token 0, which is valid, with a logit of minus infinity. The block's shared memory must hold a TopK.
+__device__ inline Candidate list_candidates(int count, const float* logits, const u64* slice_ranks, const int* ids) {
+  TopK& top_k = shared_memory<TopK>();
+  top_k.load(slice_ranks);
+  u64 own = 0;
+  for (int k = 0; k < count; ++k) {
+    const u64 rank = top_k.best();
+    own = k == threadIdx.x % CANDIDATES ? rank : own;
+    if (k + 1 < count) {
+      top_k.remove(rank, [&](int index) { return draft_rank(logits[index], index, ids); });
+    }
+  }
+  return own ? Candidate{token_of(id_of(own), ids), score_of(own)} : Candidate{0, minus_infinity()};
 }

@@ -119,8 +119,9 @@ class CudaDraftOps:
         return Hidden(hidden.residual, norm, normed)
 
     def propose_best(self, batch: Inputs, hidden: Hidden, head: DraftHead, first: int) -> None:
-        _, ranks = self._rank(hidden, head)
-        arguments = (batch.sampling_spans, batch.samples, ranks, head.ids.pointer, first, self.ops.upcoming)
+        logits, ranks = self._rank(hidden, head)
+        anchors, ids = slot_ints(self._workspace, Scratch.ANCHORS), head.ids.pointer
+        arguments = (batch.sampling_spans, batch.samples, anchors, logits, ranks, ids, first, self.ops.upcoming)
         kernel = Kernel.of("draft/best", SAMPLE_THREADS, ranking_bytes(head.slices), **head.sizes)
         self._workspace.launch(kernel, _grid(batch, hidden), *arguments)
 

@@ -14,7 +14,7 @@ from ninfer_cli.ops.protocol import Attention, Floats
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.functions import span_rows
 from ninfer_cli.ops.reference.ops import Hidden, Inputs, Matrix, Norm, ReferenceOps, SampledSpan
-from ninfer_cli.ops.reference.sampling import best_first, sample_draft
+from ninfer_cli.ops.reference.sampling import best_first, choose
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,9 @@ class ReferenceDraftOps:
     def propose_best(self, batch: Inputs, hidden: Hidden, head: Head, first: int) -> None:
         logits = self._head_logits(hidden, head)
         for sampled, number, row in self._proposed_rows(batch, hidden, first):
-            self.ops.samplers[sampled.span.slot].drafts[drafted(number)] = int(head.ids[logits[row].argmax()])
+            sampler, best = self.ops.samplers[sampled.span.slot], best_first(logits[row], SELECTOR_CANDIDATES)
+            draft = choose(head.ids[best], logits[row, best], sampler.sampling, sampled.position + number)
+            sampler.drafts[drafted(number)] = draft
 
     def propose_chain(self, batch: Inputs, hidden: Hidden, head: Head, selector: Selector) -> None:
         logits, (gates,) = self._head_logits(hidden, head), self.ops.linear(hidden, selector.projection)
@@ -118,7 +120,7 @@ class ReferenceDraftOps:
             sampler, best = self.ops.samplers[sampled.span.slot], best_first(logits[row], SELECTOR_CANDIDATES)
             ids, previous = head.ids[best], sampler.held(drafted(number - 1))
             scores = np.nan_to_num(logits[row, best] + successors[ids] @ (predecessors[previous] * gates[row]))
-            sampler.drafts[drafted(number)] = sample_draft(ids, scores, sampler.sampling, sampled.position + number)
+            sampler.drafts[drafted(number)] = choose(ids, scores, sampler.sampling, sampled.position + number)
 
     def _head_logits(self, hidden: Hidden, head: Head) -> Floats:
         """NaNs and infinities become finite, as a drafter that has them only drafts badly."""

@@ -32,25 +32,22 @@ def sample(
     """
     if not np.isfinite(logits[: len(counts)]).all():
         return NOT_FINITE
-    scores = _scores(logits, counts, sampling, mask)
-    if sampling.temperature == 0:
-        return int(np.argmax(scores))
+    return choose(np.arange(len(counts)), _scores(logits, counts, sampling, mask), sampling, position)
 
-    ids = best_first(scores, sampling.top_k or len(scores))
-    exponents = (scores[ids].astype(np.float64) - scores[ids[0]]) / sampling.temperature
+
+def choose(ids: NDArray[np.integer], scores: Floats, sampling: Sampling, position: int) -> int:
+    """Take steps 3 to 6 of `Sampling` among these ids. Of equal scores the earlier is the better."""
+    if sampling.temperature == 0:
+        return int(ids[np.argmax(scores)])
+
+    best = best_first(scores, sampling.top_k or len(scores))
+    exponents = (scores[best].astype(np.float64) - scores[best[0]]) / sampling.temperature
     weights = np.exp(exponents)
     ahead = np.concatenate([[0], np.cumsum(weights)[:-1]])
     stays = (weights >= sampling.min_p) & (ahead < sampling.top_p * weights.sum())
     stays[0] = True
-    return int(ids[stays][_winner(exponents[stays], sampling.seed, position, ids[stays])])
-
-
-def sample_draft(ids: NDArray[np.int32], scores: Floats, sampling: Sampling, position: int) -> int:
-    """Sample one of the candidates `ids`, using only the temperature and the seed of `sampling`."""
-    if sampling.temperature == 0:
-        return int(ids[np.argmax(scores)])
-    exponents = (scores.astype(np.float64) - scores.max()) / sampling.temperature
-    return int(ids[_winner(exponents, sampling.seed, position, ids)])
+    ids = ids[best[stays]]
+    return int(ids[_winner(exponents[stays], sampling.seed, position, ids)])
 
 
 def logprobs(
