@@ -101,10 +101,6 @@ class DraftOps(Protocol):
 
 
 class Drafter(Protocol):
-    @property
-    def samples_drafts(self) -> bool:
-        """Whether the drafter calls `propose_chain`, whose drafts are verified by rejection sampling."""
-
     def draft(self, batch: ForwardBatch, hidden: Hidden, count: int) -> None:
         """Read the model's pass and its final residual stream, and propose `count` drafts, which may be none."""
 

@@ -19,7 +19,7 @@ def constrain(work: Pass, read_drafts: ReadDrafts) -> Batch:
     guided, requests = [], []
     for sequence in (sequence for sequence in work.sampled if sequence.matcher or sequence.pause_after):
         drafts = _drafts(spans[sequence], read_drafts)
-        # A draft that pauses is still verified, and the round ends there, so the samples stay unbiased.
+        # A draft that pauses is still verified, and the round ends there.
         usable = next((at for at, draft in enumerate(drafts) if draft in sequence.pause_after), len(drafts))
         if sequence.matcher:
             guided.append(sequence)

@@ -59,7 +59,6 @@ struct Sample {
   int top_logprobs;
   int row;
   int drafts_before;  // in its span; the penalties count them
-  int proposal;       // the number of the draft that it verifies by rejection sampling, or 0
 };
 
 // A span that samples.
@@ -75,16 +74,9 @@ struct Bias {
   float value;
 };
 
-// The distribution that a draft was sampled from.
-struct Proposal {
-  int ids[CANDIDATES];
-  float probabilities[CANDIDATES];
-};
-
 // What a slot keeps between passes: the token last sampled and then its drafts.
 struct Upcoming {
   int ids[1 + MAX_DRAFTS];
-  Proposal proposals[1 + MAX_DRAFTS];
 };
 
 __device__ inline int resolve(int id, const Upcoming& upcoming) {

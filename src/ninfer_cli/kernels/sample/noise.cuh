@@ -1,9 +1,6 @@
 // The random numbers of `Sampling` in ops/batch.py. Each depends only on a seed, a position and an id.
 #pragma once
 
-constexpr u64 DRAFT_IDS = 1ull << 32;  // added to an id when a drafter samples
-constexpr u64 ACCEPTANCE_ID = 1ull << 33;
-
 __device__ inline u64 splitmix64(u64 x) {
   x += 0x9e3779b97f4a7c15ull;
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;

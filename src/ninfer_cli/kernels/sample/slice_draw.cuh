@@ -10,7 +10,7 @@ struct __align__(16) SliceDraw {
 };
 
 __device__ inline bool draws_by_slice(const Sample& sample) {
-  return sample.temperature > 0.0f && sample.top_k == 0 && !sample.proposal;
+  return sample.temperature > 0.0f && sample.top_k == 0;
 }
 
 // Ranks the ids of a row by their log weights plus Gumbel noise. `best` is the score that weighs 1.

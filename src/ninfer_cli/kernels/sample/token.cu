@@ -18,7 +18,7 @@ constexpr float FIXED_ONE = 2147483648.0f;  // a weight of 1 in fixed point
 
 struct Shared {
   u64 slice_ranks[SLICES];
-  u64 reductions[4][WARPS];
+  u64 reductions[3][WARPS];
   Nucleus nucleus;
   int live_slices[SLICES];
   u32 weights[BUCKETS];
@@ -85,42 +85,7 @@ __device__ inline u64 radix_select(u32 target, Shared& shared, ForEach for_each)
   return cut;
 }
 
-__device__ inline float probability_of(int id, const Proposal& proposal) {
-  float probability = 0.0f;
-#pragma unroll
-  for (int i = 0; i < CANDIDATES; ++i) {
-    probability += proposal.ids[i] == id ? proposal.probabilities[i] : 0.0f;
-  }
-  return probability;
-}
-
-// Accepts a draft, or samples from the residual distribution max(p - q, 0). for_each(visit) calls visit(id, log
-// weight).
-template <class ForEach>
-__device__ inline int rejection_sample(const Sample& sample, const Upcoming& upcoming, Shared& shared,
-                                       ForEach for_each) {
-  const Noise noise(sample.seed, sample.position);
-  const int draft = upcoming.ids[sample.proposal];
-  u64 total = 0;
-  for_each([&](int, float log_weight) { total += u32(expf(log_weight) * FIXED_ONE); });
-  const float normaliser = FIXED_ONE / block_reduce(total, shared.reductions[2], Sum{});
-
-  u64 winner = 0;
-  for_each([&](int id, float log_weight) {
-    const float p = expf(log_weight) * normaliser;
-    const float q = probability_of(id, upcoming.proposals[sample.proposal]);
-    if (id == draft && noise.uniform(ACCEPTANCE_ID) * q < p) {
-      winner = rank_of(-minus_infinity(), id);
-    } else if (p > q) {
-      winner = Max{}(winner, rank_of(logf(p - q) + noise.gumbel(id), id));
-    }
-  });
-  winner = block_reduce(winner, shared.reductions[3], Max{});
-  return winner ? id_of(winner) : draft;
-}
-
-__device__ inline int sample_filtered(const Sample& sample, const float* scores, u64 best, const Upcoming& upcoming,
-                                      Shared& shared) {
+__device__ inline int sample_filtered(const Sample& sample, const float* scores, u64 best, Shared& shared) {
   u64 lowest = 0;
   if (sample.top_k > 0 && sample.top_k < SLICES) {
     lowest = radix_select(sample.top_k, shared, [&](auto visit) {
@@ -167,25 +132,19 @@ __device__ inline int sample_filtered(const Sample& sample, const float* scores,
     lowest = Max{}(lowest, cut);
   }
 
-  auto for_survivors = [&](auto visit) {
-    for_candidates([&](u64 rank) {
-      if (expf(log_weight(rank)) >= sample.min_p) {
-        visit(id_of(rank), log_weight(rank));
-      }
-    });
-  };
-  if (sample.proposal) {
-    return rejection_sample(sample, upcoming, shared, for_survivors);
-  }
   const Noise noise(sample.seed, sample.position);
   u64 winner = 0;
-  for_survivors([&](int id, float weight) { winner = Max{}(winner, rank_of(weight + noise.gumbel(id), id)); });
+  for_candidates([&](u64 rank) {
+    if (expf(log_weight(rank)) >= sample.min_p) {
+      winner = Max{}(winner, rank_of(log_weight(rank) + noise.gumbel(id_of(rank)), id_of(rank)));
+    }
+  });
   return id_of(block_reduce(winner, shared.reductions[2], Max{}));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample_token(const Sample* samples, const float* scores, const u64* slice_ranks, const SliceDraw* draws,
-                 const Upcoming* upcoming, int* results) {
+                 int* results) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const Sample sample = samples[blockIdx.x];
@@ -206,7 +165,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const float* row = scores + u64(blockIdx.x) * STRIDE;
     id = draws_by_slice(sample)
              ? shared.nucleus.sample(sample, row, draws + blockIdx.x * SLICES, shared.slice_ranks, best)
-             : sample_filtered(sample, row, best, upcoming[sample.slot], shared);
+             : sample_filtered(sample, row, best, shared);
   }
   if (threadIdx.x == 0) {
     results[blockIdx.x] = id;

@@ -130,7 +130,6 @@ class DFlash:
         hidden, features = config.decoder.hidden_size, len(config.target_layers)
         self._ops = ops = draft_ops.ops
         self._draft_ops = draft_ops
-        self.samples_drafts = False
         self._embedding, self._head, self._mask_token = decoder.embedding, head, config.mask_token
         self._features = ops.matrix(weights.matrix("feature_projection", hidden, features * hidden))
         self._context_norm = _norm(ops, weights, config, "context_norm")

@@ -12,8 +12,6 @@ from ninfer_cli.ops.protocol import ForwardBatch, Hidden
 
 
 class Mtp:
-    samples_drafts = False
-
     def __init__(
         self,
         draft_ops: DraftOps,

@@ -224,7 +224,7 @@ class CudaBackend:
         self, batch: Batch, shape: PassShape, targets: Sequence[int] = ()
     ) -> tuple[Inputs, Hidden | None]:
         """Upload a pass's inputs and queue it on all stages but the last. Returns the arguments of its `forward`."""
-        inputs = self._last.send(batch, shape, targets, self.head.samples_drafts)
+        inputs = self._last.send(batch, shape, targets)
         if self.earlier and any(min(span.tokens) < 0 for span in batch):
             self._last.link.carry([upcoming_of(self._last.workspace)], [self.stages[0].ops.upcoming])
         sent = {stage: stage.send(batch, shape) for stage in reversed(self.stages[:-1])}

@@ -26,7 +26,6 @@ class OutputHead:
     def __init__(self, stage: Stage, drafter: Drafter | None) -> None:
         self._stage, self._gemms, self._matrix = stage, stage.ops.gemms, stage.model.head
         self._drafter = drafter
-        self.samples_drafts = drafter is not None and drafter.samples_drafts
         self.sampler = Sampler(stage.workspace, self._matrix.shape.rows)
         self._drafts_fetched: Callable[[], None] | None = None
 
@@ -68,7 +67,7 @@ class OutputHead:
         else:
             hidden, logits = stage.run((shape, "logits"), partial(self._logits, inputs, arrived), inputs.replayable)
             stage.staging.receive(NULL, 0)
-            stage.staging.send(constrain(), shape, sampled_drafts=self.samples_drafts)
+            stage.staging.send(constrain(), shape)
             stage.run((shape, "sampler"), partial(self._sample_after_upload, inputs, logits))
         self._latest = inputs, hidden
         return self._stage.staging.receive(self.sampler.results, inputs.shape.samples)

@@ -11,7 +11,6 @@ from ninfer_cli.ops.cuda.runtime.inputs import NO_LOGPROBS, Inputs, max_samples
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.staging import LOGPROBS
 from ninfer_cli.ops.cuda.runtime.workspace import VECTOR, WARP, Buffer, Workspace, ceil_div
-from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES
 
 SLICE = WARP * VECTOR
 SCORE_WARPS = 8
@@ -22,7 +21,7 @@ SLICE_DRAW_BYTES = 16
 SAMPLE_FIXED_BYTES = 2688
 NUCLEUS_FIXED_BYTES = 384
 """The shared memory of `sample/token.cu`, and of its `Nucleus`, that does not grow with the vocabulary."""
-UPCOMING_BYTES = (1 + MAX_DRAFTS) * (1 + 2 * SELECTOR_CANDIDATES) * INT_BYTES
+UPCOMING_BYTES = (1 + MAX_DRAFTS) * INT_BYTES
 REJECTED = -1
 
 
@@ -84,7 +83,7 @@ class Sampler:
             *(inputs.samples, inputs.tables, inputs.tokens, upcoming, self._counts, self._last_seen),
             *(logits, self._ranks, draws),
         )
-        launch(self._sample, (shape.samples, 1, 1), inputs.samples, logits, self._ranks, draws, upcoming, self.results)
+        launch(self._sample, (shape.samples, 1, 1), inputs.samples, logits, self._ranks, draws, self.results)
         launch(
             self._accept,
             (shape.sampling_spans, 1, 1),

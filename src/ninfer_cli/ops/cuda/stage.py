@@ -66,11 +66,11 @@ class Stage:
         self._loader.run(self.device, self._load_buffer(), progress)
         self.link.start()
 
-    def send(self, batch: Batch, shape: PassShape, targets: Sequence[int] = (), sampled_drafts: bool = False) -> Inputs:
+    def send(self, batch: Batch, shape: PassShape, targets: Sequence[int] = ()) -> Inputs:
         """Upload a pass's inputs, and bring up to date the states that it reads without their pending updates."""
         commits, deferrals = self._pending.plan(batch, deferring_spans(self.workspace.config, shape), shape.verifies)
         self.committer.commit(self.staging, commits)
-        return self.staging.send(batch, shape, targets, sampled_drafts, deferrals)
+        return self.staging.send(batch, shape, targets, deferrals)
 
     def save_state(self, slot: int, pages: Sequence[int]) -> None:
         self.committer.commit(self.staging, self._pending.flush([slot]))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.gpu.device import NULL, Bytes, Pointer
-from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_BIASES, PAGE_TOKENS, Batch, Sampling, Span
+from ninfer_cli.ops.batch import MAX_BIASES, PAGE_TOKENS, Batch, Sampling, Span
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.deferral import Deferral
 from ninfer_cli.ops.cuda.runtime.workspace import ceil_div
@@ -18,7 +18,7 @@ from ninfer_cli.ops.cuda.runtime.workspace import ceil_div
 SPAN = struct.Struct("<4i")
 CONTEXT = struct.Struct("<if")
 DEFERRAL = struct.Struct("<2i")
-SAMPLE = struct.Struct("<Q3i6f8i4x")
+SAMPLE = struct.Struct("<Q3i6f7i")
 SAMPLING_SPAN = struct.Struct("<4i")
 TOKEN = struct.Struct("<9i")
 INT = struct.Struct("<i")
@@ -155,8 +155,8 @@ class Packer:
         self._tables = host[self._at.tables :].view(np.int32)
         self._listed = self._sampling_spans = self._samples = 0
 
-    def pack(self, batch: Batch, samplings: Sequence[Sampling], targets: Sequence[int], sampled_drafts: bool) -> int:
-        """Return the bytes written. `samplings` is by slot, and `sampled_drafts` is `Drafter.samples_drafts`."""
+    def pack(self, batch: Batch, samplings: Sequence[Sampling], targets: Sequence[int]) -> int:
+        """Return the bytes written. `samplings` is by slot."""
         at, data = self._at, self._data
         if targets:
             self._host[at.targets :].view(np.int32)[: len(targets)] = targets
@@ -167,7 +167,7 @@ class Packer:
             contexts.append((self._list(span.pages), span.start + length))
             self._pack_tokens(row, span)
             if span.sample or self._shape.verifies:
-                self._pack_samples(index, row, span, samplings[span.slot], sampled_drafts)
+                self._pack_samples(index, row, span, samplings[span.slot])
             row += length
         self._pack_contexts(int(at.contexts), contexts)
         if riders := self._shape.riders:
@@ -214,7 +214,7 @@ class Packer:
         laters[:] = indices[-1] - indices
         table[:, -3:] = indices[:, None] + span.shift if span.positions is None else span.positions.T
 
-    def _pack_samples(self, index: int, row: int, span: Span, sampling: Sampling, sampled_drafts: bool) -> None:
+    def _pack_samples(self, index: int, row: int, span: Span, sampling: Sampling) -> None:
         at, length = self._at, len(span.tokens)
         count = length if self._shape.verifies else 1
         sampling_span = (index, self._samples, count, min(span.usable, count - 1))
@@ -230,14 +230,13 @@ class Packer:
         biases_at = self._list(np.array(list(sampling.biases), BIAS).view(np.int32)) if sampling.biases else 0
         listed = NO_LOGPROBS if sampling.top_logprobs is None else sampling.top_logprobs
         for before, nth in enumerate(range(length - count, length)):
-            proposal = max(LAST_SAMPLED - span.tokens[nth + 1], 0) if sampled_drafts and nth + 1 < length else 0
             position = span.start + nth + 1
             SAMPLE.pack_into(
                 self._data,
                 int(at.samples) + self._samples * SAMPLE.size,
                 *(sampling.seed % 2**64, span.slot, position, *cuts, sampling.window_start(position)),
                 *(self._list_mask(span, before), biases_at, len(sampling.biases), listed),
-                *(row + nth, before, proposal),
+                *(row + nth, before),
             )
             INT.pack_into(self._data, int(at.sampled_rows) + self._samples * INT.size, row + nth)
             self._samples += 1

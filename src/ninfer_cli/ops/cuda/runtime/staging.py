@@ -56,19 +56,14 @@ class PinnedStaging:
         return inputs, workspace.scratch(Scratch.LIST, LIST_BYTES)
 
     def send(
-        self,
-        batch: Batch,
-        shape: PassShape,
-        target_ids: Sequence[int] = (),
-        sampled_drafts: bool = False,
-        deferrals: Sequence[Deferral] = (),
+        self, batch: Batch, shape: PassShape, target_ids: Sequence[int] = (), deferrals: Sequence[Deferral] = ()
     ) -> Inputs:
         self._passes.append(self._passes.pop(0))
         buffers = self._passes[-1]
         buffers.wait()
         packer = Packer(buffers.inputs, shape, self._tokenizer_size)
         packer.pack_deferrals(deferrals)
-        size = packer.pack(batch, self.samplings, target_ids, sampled_drafts)
+        size = packer.pack(batch, self.samplings, target_ids)
         self._device.upload(self._inputs, buffers.inputs[:size])
         return Inputs.at(self._inputs, shape, batch)
 
