@@ -271,6 +271,9 @@ class Backend(Copier, Protocol):
         A span has at most `MAX_SKIPPED` tokens. A step whose tokens an earlier call has covered needs neither.
         """
 
+    def first_drafts(self, slots: Sequence[int]) -> Callable[[], list[int]]:
+        """Call right after `draft`. The result gives each slot's first draft, until the next drafts are proposed."""
+
     def read_drafts(self, slot: int) -> list[int]:
         """Wait for the drafter, and return the slot's drafts. Those past the proposed count are arbitrary."""
 

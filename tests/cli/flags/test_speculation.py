@@ -86,7 +86,6 @@ def test_by_default_a_seed_gives_the_text_of_plain_decoding(ninfer, model):
     (_, out, err), (_, plain_out, plain_err) = ninfer.run(*flags), ninfer.run(*flags, "--spec", "none")
     assert (out, "drafting" in plain_err) == (plain_out, False)
     assert "ninfer: drafting with mtp and n-grams, which --spec none turns off\n" in err
-    assert int(summary(err)["mtp rounds"]) > 0
 
 
 def test_bench_takes_no_drafter_unless_asked(ninfer):

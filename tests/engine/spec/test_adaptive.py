@@ -99,8 +99,8 @@ def test_useless_drafts_cost_under_2_percent_from_the_first_token(batch, cost):
     with simulated(batch, cost=cost, accuracy=0) as runtime:
         run(runtime, 200)
         assert runtime.backend.now < 1.02 * 200 * cost(batch, 0)
-        assert len(runtime.backend.proposals) < 20
-        assert runtime.backend.skips < 10 or batch > 8
+        assert len(runtime.backend.proposals) < 25
+        assert runtime.backend.skips < 15 or batch > 8
         assert runtime.backend.events[-6:].count("read") == 3
 
 
@@ -109,20 +109,20 @@ def test_a_resting_drafter_is_back_soon_after_its_drafts_begin_to_hit():
         run(runtime, 40)
         runtime.backend.accuracy = 0
         run(runtime, 40)
-        assert 0.96 * 400 < run(runtime, 400)[0] < 400
+        assert run(runtime, 400) == {0: 400}
         runtime.backend.accuracy = 0.9
-        run(runtime, 100)
+        run(runtime, 80)
         assert share_of_the_best(run(runtime, 40), 1, cheap, 0.9) > 0.85
 
 
 def test_a_new_request_is_probed_at_once():
     with simulated(accuracy=0) as runtime:
-        run(runtime, 20)
+        run(runtime, 60)
         runtime.release(*runtime.sequences())
         runtime.backend.accuracy = 1
         sequence = runtime.add([6], Sampling(), 4000)
         run(runtime, 12)
-        assert len(sequence.tokens) > 25
+        assert len(sequence.tokens) > 20
 
 
 @pytest.mark.parametrize("pause", [lambda step: 50, lambda step: 50 * (step % 3 == 0)], ids=["always", "at times"])

@@ -28,6 +28,8 @@ def formulas():
 def check_drafts(backend, harness, kind, count, anchors, sampling=None):
     """Draft, and judge each span that drew. `anchors` has its slot's text and the index of the token that it drew."""
     logits, model = harness.draft(count), formulas()
+    first_drafts = harness.backend.first_drafts(list(anchors))()
+    assert first_drafts == [harness.backend.read_drafts(slot)[0] for slot in anchors]
     # MTP proposes a row of each span at a time, and DFlash all of each span's, its anchor's first.
     logits = np.stack(logits, 1) if kind == "mtp" else logits[0].reshape(len(anchors), 1 + count, -1)[:, 1:]
     short = harness.watched.token_ids is not None

@@ -29,8 +29,8 @@ MIN_TIMINGS = 3
 CALLER_SHARE = 0.3
 """A pass is not timed if more of its time than this went by outside `step`."""
 
-MIN_ACCEPTANCE = 0.3
-"""While fewer first drafts than this are accepted, as at the start, only probes run: see `Backoff`."""
+BACKOFF_ACCEPTANCE, RESUME_ACCEPTANCE = 0.2, 0.3
+"""A `Backoff` begins when fewer first drafts than the one are accepted, and ends when a probe reaches the other."""
 PRIOR_MISSES = 0.5
 DECAY = 15 / 16
 """The factor by which acceptance counts decay at each round."""
@@ -67,12 +67,6 @@ class AcceptanceRates:
     def first(self) -> float:
         return self._passed[0] / (self._tried[0] + PRIOR_MISSES)
 
-    def fade(self) -> None:
-        """Let all rounds so far weigh as one draft."""
-        weight = max(self._tried[0], 1)
-        self._tried = [each / weight for each in self._tried]
-        self._passed = [each / weight for each in self._passed]
-
     def tokens(self) -> list[float]:
         """The tokens that a sequence can expect from a pass with 0, 1, 2... drafts."""
         expected, survival, rate = [1.0], 1.0, self.first
@@ -91,8 +85,6 @@ class _Table:
     in_use: int = 0
     """The current draft length, which differs from `chosen` during a probe."""
     passes: int = 0
-    probes: int = 0
-    """The rounds that ran during a backoff."""
     next_review: int = 0
     last_used: Counter[int] = field(default_factory=Counter)
     runs: Counter[int] = field(default_factory=Counter)
@@ -111,10 +103,14 @@ class AdaptiveDraftLength:
         self._previous: StepShape | None = None
         self._began = self._ended = 0.0
 
+    @property
+    def backs_off(self) -> bool:
+        return self._backoff is not None
+
     def count(self, batch: int, most: int) -> int:
-        """The most drafts to verify at a batch size. A batch size must always come with the same `most`."""
+        """The draft length for a batch size. A batch size must always come with the same `most`."""
         if self._backoff:
-            return 1
+            return 0
         table = self._tables[batch]
         if table.passes >= table.next_review:
             table.next_review = table.passes + REVIEW_PASSES
@@ -128,7 +124,7 @@ class AdaptiveDraftLength:
 
     def rests(self, may_probe: bool, proposed: int) -> bool:
         """Count a plain step that was just queued, and say whether the drafter skips it."""
-        return self._backoff is not None and self._backoff.rests(may_probe, proposed)
+        return self._backoff is not None and self._backoff.rests(may_probe, bool(proposed))
 
     def begin_reply(self) -> None:
         if self._backoff:
@@ -141,32 +137,30 @@ class AdaptiveDraftLength:
         self._began = self._clock()
 
     def end_step(self, shape: StepShape | None, outcomes: list[tuple[int, int]]) -> None:
-        """`shape` is None for a prefill or an n-gram round. `outcomes` go to `AcceptanceRates.record`."""
+        """`shape` is None for a prefill or an n-gram round. `outcomes` go to `record`."""
         now = self._clock()
         seconds, outside = now - self._ended, self._began - self._ended
-        steady, timed = shape == self._previous, outside < CALLER_SHARE * seconds
+        steady = shape == self._previous
         self._previous, self._ended = shape, now
         if outcomes:
-            self._record(outcomes, self._tables[shape.batch] if shape else None, seconds if timed else None)
+            self.record(outcomes)
         if shape is None:
             return
         table = self._tables[shape.batch]
         table.passes += 1
         if shape.verified == shape.proposed:
             table.runs[shape.verified] += 1
-            if steady and table.runs[shape.verified] > FIRST_RUNS and timed:
+            if steady and table.runs[shape.verified] > FIRST_RUNS and outside < CALLER_SHARE * seconds:
                 table.seconds[shape.verified].append(seconds)
 
-    def _record(self, outcomes: list[tuple[int, int]], table: _Table | None, seconds: float | None) -> None:
-        """Learn from a round, and begin or end a backoff."""
+    def record(self, outcomes: list[tuple[int, int]]) -> None:
+        """Learn from a round or a probe, as `AcceptanceRates.record` does, and begin or end a backoff."""
         if self._backoff:
-            self._acceptance.fade()
-            tokens = 1 + sum(accepted for _, accepted in outcomes) / len(outcomes)
-            self._backoff.charge(_probe_cost(table, seconds) if table else None, tokens)
+            self._acceptance = AcceptanceRates(self._most)
         self._acceptance.record(outcomes)
-        if self._acceptance.first < MIN_ACCEPTANCE:
-            self._backoff = self._backoff or Backoff()
-        elif self._backoff:
+        if not self._backoff and self._acceptance.first < BACKOFF_ACCEPTANCE:
+            self._backoff = Backoff()
+        elif self._backoff and self._acceptance.first >= RESUME_ACCEPTANCE:
             self._backoff = None
             for each in self._tables.values():
                 each.chosen, each.next_review = None, 0
@@ -183,18 +177,11 @@ class AdaptiveDraftLength:
         at = counts.index(table.chosen)
         for count in (0, *counts[max(at - 1, 0) : at + 2]):
             loss = max(1 - rates[count] / rates[table.chosen], MIN_PROBE_LOSS)
-            wait = REVIEW_PASSES * loss / PROBE_SHARE if table.runs[count] else FIRST_PROBE_PASSES
+            has_run = table.runs[count] >= REVIEW_PASSES - 1
+            wait = REVIEW_PASSES * loss / PROBE_SHARE if has_run else FIRST_PROBE_PASSES
             if table.passes - table.last_used[count] >= wait:
                 return count
         return table.chosen
-
-
-def _probe_cost(table: _Table, seconds: float | None) -> float | None:
-    """Count a probe, and return its round's cost in plain steps if that is known."""
-    table.probes += 1
-    if seconds is None or table.probes <= FIRST_RUNS or len(table.seconds[0]) < MIN_TIMINGS:
-        return None
-    return seconds / median_low(table.seconds[0])
 
 
 def _cost(measured: dict[int, float], batch: int, count: int) -> float:

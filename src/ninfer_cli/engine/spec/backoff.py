@@ -1,49 +1,39 @@
-"""While drafts keep missing, the drafter rests, and is woken for a probe as often as a budget of time allows."""
+"""While drafts keep missing, the drafter rests, and is woken now and then for a probe."""
 
-PROBE_SHARE = 0.005
-"""The share of decoding time that probes may lose."""
-MAX_CREDIT = 1.0
-WAKING_PASSES = 4
+from itertools import chain, repeat
+
+FIRST_GAPS = (4, 16)
+GAP = 64
+"""The steps from one probe to the next, after `FIRST_GAPS`. With its waking, a probe costs about a third of a step."""
+WAKING_STEPS = 4
 """A drafter takes in this many tokens before a probe, as the latest ones tell it most."""
-WAKING_COST = 0.2
-"""What those passes and the stall after a probe lose. All costs are in plain steps."""
-UNTIMED_COST = 1.55
-"""The assumed cost of a probe's round, where it could not be timed."""
-MAX_COST = 4.0
-"""A slower round was probably held up by something else."""
+MIN_REPLY_GAP = 32
+"""A new reply is probed at once, unless fewer steps than this have run since the last probe."""
 
 
 class Backoff:
-    """A probe is one round with one draft. Plain steps earn credit for it, and so do the tokens that it gains."""
+    """A probe is one draft that is never verified, but compared with the token that the next plain step samples."""
 
     def __init__(self) -> None:
-        self._credit = MAX_CREDIT
-        self._floor = 0.0
-        """The drafter rests while the credit is not above this."""
+        self._gaps = chain(FIRST_GAPS, repeat(GAP))
         self._wait = 0
-        """The passes that the drafter must take in before it proposes."""
+        self._since = 0
 
     @property
     def probe_is_due(self) -> bool:
-        return self._credit > self._floor and not self._wait
+        return not self._wait
 
     def begin_reply(self) -> None:
-        """New text may be easier, so its first probe may be borrowed. The drafter has just taken in the prompt."""
-        self._floor, self._wait = -MAX_CREDIT, 0
+        """New text may be easier, and the drafter has just taken in its prompt."""
+        if self._since >= MIN_REPLY_GAP:
+            self._wait = 0
 
-    def rests(self, may_probe: bool, proposed: int) -> bool:
+    def rests(self, may_probe: bool, probes: bool) -> bool:
         """Count a plain step that was just queued, and say whether the drafter skips it."""
-        self._credit = min(self._credit + PROBE_SHARE, MAX_CREDIT)
-        if proposed:
-            self._floor, self._wait = 0.0, 1
-        elif may_probe and self._credit > self._floor:
-            self._wait = max(self._wait - 1, 0)
-        else:
-            self._wait = WAKING_PASSES
-            return True
-        return False
-
-    def charge(self, cost: float | None, tokens: float) -> None:
-        """Account for a probe's round, which gave each sequence so many tokens on average."""
-        loss = (UNTIMED_COST if cost is None else min(cost, MAX_COST)) + WAKING_COST - tokens
-        self._credit, self._wait = min(self._credit - loss, MAX_CREDIT), 0
+        if probes:
+            self._wait, self._since = next(self._gaps) - 1, 0
+            return False
+        rests = self._wait > WAKING_STEPS or not may_probe
+        self._wait = max(self._wait - 1, WAKING_STEPS if rests else 0)
+        self._since += 1
+        return rests

@@ -1,5 +1,6 @@
 """Runs the drafter after each pass of the model, or lets it rest."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from ninfer_cli.engine.schedule.scheduler import Pass
@@ -7,6 +8,20 @@ from ninfer_cli.engine.schedule.sequence import Sequence
 from ninfer_cli.engine.spec.verify import PADDING, VerifyPlanner
 from ninfer_cli.ops.backend import Backend
 from ninfer_cli.ops.batch import MAX_SKIPPED, PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class _Probe:
+    indices: dict[Sequence, int]
+    """The index of the token that each sequence's draft stands for."""
+    drafts: Callable[[], list[int]]
+
+    def outcomes(self) -> list[tuple[int, int]]:
+        """The drafts offered and accepted, for each sequence whose token has come by now."""
+        tokens = [sequence.tokens[index : index + 1] for sequence, index in self.indices.items()]
+        if not any(tokens):
+            return []
+        return [(1, int(token == [draft])) for token, draft in zip(tokens, self.drafts(), strict=True) if token]
 
 
 @dataclass
@@ -18,19 +33,27 @@ class DrafterRunner:
     pass_tokens: int
     _blank_until: dict[Sequence, int] = field(default_factory=dict)
     """For the sequences of the latest pass, if the drafter skipped it, the position at which their zeros end."""
+    _probe: _Probe | None = None
 
     def follow(self, work: Pass) -> None:
         """Call this right after a pass is queued."""
         adaptive, count = self.planner.adaptive, work.proposals
-        if adaptive and work.prefill:
-            count = 0  # To propose, MTP would run its whole layer over the prompt.
-            if work.ends_prompt:
-                adaptive.begin_reply()
+        if adaptive and (work.prefill or (work.round and adaptive.backs_off)):
+            count = 0  # After a prefill, MTP would run its whole layer over the prompt.
         if work.prefill or work.round or not self.planner.rests(len(work.batch), count):
             self.backend.draft(count)
             self._blank_until = {}
         else:
             self._skip(work)
+        if adaptive and adaptive.backs_off:
+            if count:
+                indices = {sequence: sequence.cached + 1 for sequence in work.sampled}
+                self._probe, count = _Probe(indices, self.backend.first_drafts([each.slot for each in indices])), 0
+            elif work.ends_prompt:
+                adaptive.begin_reply()
+            if self._probe and (outcomes := self._probe.outcomes()):
+                self._probe = None
+                adaptive.record(outcomes)
         for sequence in work.sampled:
             sequence.drafts = count
 

@@ -126,6 +126,9 @@ class CudaBackend:
     def skip_drafter(self, batch: Batch) -> None:
         self.head.skip_drafter(batch)
 
+    def first_drafts(self, slots: Sequence[int]) -> Callable[[], list[int]]:
+        return self.head.first_drafts(slots)
+
     def read_drafts(self, slot: int) -> list[int]:
         return self.head.read_drafts(slot)
 

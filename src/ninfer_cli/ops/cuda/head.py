@@ -1,12 +1,12 @@
 """What follows the last layer on the last stage: the output head, the sampler, the scorer and any drafter."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
 from ninfer_cli.gpu.device import NULL, Pointer, host_buffer
-from ninfer_cli.ops.batch import Batch, Logprobs
+from ninfer_cli.ops.batch import MAX_DRAFTS, Batch, Logprobs
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.configs import FEW_TOKENS, MAX_DECODE_TOKENS
 from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
@@ -100,6 +100,16 @@ class OutputHead:
         self._stage.workspace.forbid_pdl()
         self._drafter.skip(inputs)
         self._stage.staging.receive(NULL, 0)
+
+    def first_drafts(self, slots: Sequence[int]) -> Callable[[], list[int]]:
+        fetched = self.fetch_drafts()
+
+        def read() -> list[int]:
+            fetched()
+            drafts: list[int] = self._upcoming.view(np.int32).reshape(-1, 1 + MAX_DRAFTS)[list(slots), 1].tolist()
+            return drafts
+
+        return read
 
     def read_drafts(self, slot: int) -> list[int]:
         self.fetch_drafts()()

@@ -165,6 +165,9 @@ class ReferenceBackend(ReferenceOps):
         assert self._drafter is not None
         self._drafter.skip(Inputs(batch))
 
+    def first_drafts(self, slots: Sequence[int]) -> Callable[[], list[int]]:
+        return [self.read_drafts(slot)[0] for slot in slots].copy
+
     def read_drafts(self, slot: int) -> list[int]:
         return list(self.samplers[slot].drafts.values())[: self._config.drafts]
 

@@ -69,7 +69,6 @@ def test_long_runs_alone_over_two_turns_and_together(config, drafter, settings):
         assert runtime.drafter == drafter
         drafted = answers(runtime)
     counts = [(each.acceptance.accepted, each.acceptance.drafted) for each in drafted]
-    print(f"accepted of drafted: {counts}")
     assert 0 < sum(accepted for accepted, _ in counts) < sum(offered for _, offered in counts)
     for actual, expected in zip(drafted, plain, strict=True):
         assert outcome(actual) == outcome(expected)
