@@ -105,6 +105,14 @@ def test_a_prefix_comes_back_from_the_host_to_a_stage_without_attention(devices)
 
 
 @pytest.mark.slow
+def test_riders_whose_updates_are_pending_on_an_earlier_stage(devices):
+    def work(runtime):
+        return answers(runtime, *(TOKEN_IDS[at : at + 2] for at in range(4)), TOKEN_IDS[:30], samples=9)
+
+    assert_alike(work, seeded_artifact("qwen35"), (1, 1), slots=5, prefill_chunk=16)
+
+
+@pytest.mark.slow
 def test_images(devices):
     def work(runtime):
         return answers(runtime, SCENES["several"].token_ids, samples=2, images=SCENES["several"].images)
