@@ -57,6 +57,8 @@ class Forecast:
     """With uniform routing, which is the worst case."""
     bounds: list[Bound]
     advice: str | None
+    drafts: str | None
+    """What `--spec auto` would say of its choice."""
 
 
 def forecast(artifact: Artifact, options: RuntimeOptions, gpu_gib: float | None) -> Forecast:
@@ -93,6 +95,7 @@ def forecast(artifact: Artifact, options: RuntimeOptions, gpu_gib: float | None)
         link_bytes_per_token=link_bytes,
         bounds=bounds,
         advice=streaming_advice(artifact, layout) if offloaded.streamed else None,
+        drafts=layout.spec_notice,
     )
 
 

@@ -146,6 +146,8 @@ def test_an_unusable_drafter_is_left_out(ninfer, model, words):
     assert artifact.components == ("text",)
     assert words in artifact.left_out["mtp"]
     assert words in ninfer.fails(model, "--backend", "cpu", "--prompt", "Hi", "--spec", "mtp")
+    code, _, err = ninfer.run(model, "--backend", "cpu", "--prompt", "Hi", "--max-new", "1", "--max-context", "64")
+    assert (code, "drafting with n-grams" in err, words in err) == (0, True, True)
     assert words in ninfer.succeeds("inspect", model)
 
 

@@ -47,6 +47,8 @@ def test_the_35b_on_a_stated_card(ninfer, whole):
         "Host: embedding 0.5",
         "Host: in all 17.8",
         "",
+        "It would be decoding without drafts; --spec ngram would take memory from the context or the weights.",
+        "",
         "Decode is at most, tok/s Memory at 250 GB/s Memory at 500 GB/s Memory at 1,000 GB/s",
         "Link at 12.5 GB/s 26.3 26.3 26.3",
         "Link at 25 GB/s 52.6 52.6 52.6",

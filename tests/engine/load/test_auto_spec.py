@@ -35,10 +35,10 @@ class Small(ReferenceBackend):
         return replace(super().plan(model, drafter), free=self._free)
 
 
-def fit_tiny(free, speculation, artifact=None, **options):
+def fit_tiny(free, speculation, **options):
     options = RuntimeOptions.of(speculation=speculation, kv_headroom_mib=0, **options)
     factory = BackendFactory(partial(Small, free), 64, "memory")
-    return fit_model(artifact or drafting_artifact(), factory, options, 4096, VOCABULARY)
+    return fit_model(drafting_artifact(), factory, options, 4096, VOCABULARY)
 
 
 def test_each_drafter_is_taken_only_if_the_context_keeps_its_size():
@@ -65,6 +65,12 @@ def test_a_damaged_drafter_is_passed_over_in_one_line(caplog):
     [line] = caplog.messages
     assert line.startswith("drafting with dflash and n-grams, which --spec none turns off; dflash2 cannot run: ")
     assert "lacks the parameter dflash2/final_norm" in line
+
+
+def test_an_embedding_model_gets_no_drafts(monkeypatch):
+    monkeypatch.setattr(Artifact, "pooling", "last")
+    layout = fit_tiny(1 << 40, AUTO)
+    assert (layout.spec.name, layout.spec_notice) == (None, None)
 
 
 @pytest.mark.slow

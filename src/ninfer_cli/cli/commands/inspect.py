@@ -134,6 +134,8 @@ def _fit_report(fit: Mapping[str, Any]) -> Iterator[str]:
     }
     rows = [[what, f"{size / GIB:5.1f}"] for what, size in sizes.items() if size]
     yield from _table([f"On a {_cell(fit['processor'])}", "  GiB"], rows)
+    if fit["drafts"]:
+        yield from ("", f"It would be {_cell(fit['drafts'])}.")
 
     by_link: dict[float | None, dict[str, float]] = {}
     for bound in fit["bounds"]:
