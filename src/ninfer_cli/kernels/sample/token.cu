@@ -87,7 +87,7 @@ __device__ inline u64 radix_select(u32 target, Shared& shared, ForEach for_each)
 
 __device__ inline int sample_filtered(const Sample& sample, const float* scores, u64 best, Shared& shared) {
   u64 lowest = 0;
-  if (sample.top_k > 0 && sample.top_k < SLICES) {
+  if (sample.top_k < SLICES) {
     lowest = radix_select(sample.top_k, shared, [&](auto visit) {
       for (int slice = threadIdx.x; slice < SLICES; slice += THREADS) {
         visit(shared.slice_ranks[slice], 1);
@@ -116,12 +116,10 @@ __device__ inline int sample_filtered(const Sample& sample, const float* scores,
   };
   auto log_weight = [&](u64 rank) { return (score_of(rank) - score_of(best)) / sample.temperature; };
 
-  if (sample.top_k > 0) {
-    const u64 cut = radix_select(sample.top_k, shared, [&](auto visit) {
-      for_candidates([&](u64 rank) { visit(rank, 1); });
-    });
-    lowest = Max{}(lowest, cut);
-  }
+  const u64 top_k_cut = radix_select(sample.top_k, shared, [&](auto visit) {
+    for_candidates([&](u64 rank) { visit(rank, 1); });
+  });
+  lowest = Max{}(lowest, top_k_cut);
   if (sample.top_p < 1.0f) {
     u64 total = 0;
     for_candidates([&](u64 rank) { total += u32(expf(log_weight(rank)) * FIXED_ONE); });
