@@ -39,11 +39,12 @@ HOT = {
     "delta_step",
     "delta_scan",
 }
-HOT |= {"moe_up", "moe_down", "fp4_gemm", "gemm_wgmma"}
+HOT |= {"moe_up", "moe_down", "fp4_gemm", "gemm_wgmma", "gemm_grouped_wgmma"}
 AMPERE_ROUTE = {"weights_dequantise", "gemm_swiglu", "inputs_int8"}
 """The files around bf16 cuBLAS and the integer GEMMs, which cards without bf16 do not have."""
 HOPPER_ROUTE = {"attention_flash_wgmma", "gemm_wgmma", "gemm_swizzle", "gemm_splitk_reduce", "gemm_splitk_residual"}
-SWITCHES = ("CACHED", "BIASED", "HAS_SHARED", "PAIRED")
+HOPPER_ROUTE |= {"gemm_grouped_wgmma"}
+SWITCHES = ("CACHED", "BIASED", "HAS_SHARED", "PAIRED", "GATHERS")
 MAX_THREADS = 1024
 SHARDS = 4
 """So that several test processes can share the work."""

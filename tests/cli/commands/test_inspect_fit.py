@@ -40,7 +40,7 @@ def test_the_35b_on_a_stated_card(ninfer, whole):
     assert lines[lines.index("On a card of 8 GiB GiB") + 1 :] == [
         "GPU: weights 2.2",
         "GPU: 18% of the experts, cached 3.1",
-        "GPU: KV cache, for a context of 34,176 tokens 0.7",
+        "GPU: KV cache, for a context of 33,728 tokens 0.6",
         "GPU: state and scratch 0.8",
         "GPU: left free 0.5",
         "Host: experts 17.3",

@@ -157,7 +157,7 @@ def test_the_cpu_has_no_kernels_to_time():
 @pytest.mark.parametrize(
     ("name", "tasks"),
     [
-        ("qwen36-35b-a3b", {"moe_route", "moe_up", "moe_down", "gemm_grouped", "gemm_mma 272x2048 bf16 logits"}),
+        ("qwen36-35b-a3b", {"moe_sort", "moe_up", "moe_down", "gemm_grouped_wgmma", "gemm_mma 272x2048 bf16 logits"}),
         ("bonsai2-27b", {"inputs_hadamard", "gemm_mma 16480x5120 bf16+t2", "gemm_mma 248320x5120 t2 logits"}),
         ("qwen38-27b-gguf", {"inputs_permute", "gemm_mma 34816x5120 q4_k swiglu", "weights_dequantise 5120x6144 q5_k"}),
         ("qwen38-27b-nvfp4", {"gemm_mma 34816x5120 nvfp4 swiglu", "gemm_mma 5120x6144 fp8 add"}),

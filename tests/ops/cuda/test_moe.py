@@ -5,6 +5,7 @@ import pytest
 
 from ninfer_cli.artifact.quant.formats import BF16, FORMATS, Q4, Q5, Q8
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.gpu.tiers import HOPPER
 from ninfer_cli.ops.cuda.moe.configs import GEMV
 from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET
 from ninfer_cli.ops.protocol import Expert, Moe
@@ -19,33 +20,34 @@ KINDS = 96
 """The number of different tokens."""
 
 
-def moe_of(router, top_k=TOP, formats=(Q4, Q4, Q5), shared=(Q8, Q8, Q8)):
-    random = np.random.default_rng(0)
+def moe_of(router, top_k=TOP, formats=(Q4, Q4, Q5), shared=(Q8, Q8, Q8), inners=(INNER, SHARED_INNER)):
+    random, width = np.random.default_rng(0), router.shape[1]
 
     def expert(inner, gate, up, down):
-        shapes = (gate, inner, WIDTH), (up, inner, WIDTH), (down, WIDTH, inner)
+        shapes = (gate, inner, width), (up, inner, width), (down, width, inner)
         return Expert(*(random_matrix(*shape, random) for shape in shapes))
 
-    experts = [expert(INNER, *formats) for _ in router]
+    experts = [expert(inners[0], *formats) for _ in router]
     if not shared:
         return Moe(bf16_matrix(router), experts, top_k)
-    shared_score = random_matrix(BF16, 1, WIDTH, random)
-    return Moe(bf16_matrix(router), experts, top_k, expert(SHARED_INNER, *shared), shared_score)
+    shared_score = random_matrix(BF16, 1, width, random)
+    return Moe(bf16_matrix(router), experts, top_k, expert(inners[1], *shared), shared_score)
 
 
-def exact_router(experts=EXPERTS):
+def exact_router(experts=EXPERTS, width=WIDTH):
     """With inputs of ±1 its scores are multiples of a quarter: exact on any backend, and often tied."""
-    return np.random.default_rng(1).integers(-1, 2, (experts, WIDTH)) / 4
+    return np.random.default_rng(1).integers(-1, 2, (experts, width)) / 4
 
 
 def run(device, moe, widths, configs=None):
     """The inputs, and for each width the residual after the layer. The norm leaves the inputs as they are."""
-    inputs = np.random.default_rng(2).choice([-1.0, 1.0], (KINDS, WIDTH))
+    columns = moe.router.shape[1]
+    inputs = np.random.default_rng(2).choice([-1.0, 1.0], (KINDS, columns))
     probe = Probe(device, max(widths), dispatch=configs)
     ops = probe.ops
     table, norm, layer = (
         ops.matrix(bf16_matrix(inputs)),
-        ops.norm(np.ones(WIDTH, np.float32), 0),
+        ops.norm(np.ones(columns, np.float32), 0),
         ops.moe_layer(moe),
     )
 
@@ -102,12 +104,34 @@ def test_other_kinds_of_layer(hardware, changes):
 
 
 @pytest.mark.slow
-def test_experts_whose_tiles_share_headers(hardware, monkeypatch):
+def test_experts_whose_tiles_share_headers(hardware):
     """Five super-blocks divide unevenly among a GEMV's warps, and a grouped GEMM's stage is half of one."""
-    for name, size in {"WIDTH": 1280, "INNER": 256, "SHARED_INNER": 512}.items():
-        monkeypatch.setitem(globals(), name, size)
     exact = (FORMATS["gguf_iq4_xs"], FORMATS["gguf_iq4_xs"], FORMATS["gguf_q3_k"])
-    check(hardware.open(), moe_of(exact_router(4), 2, exact, exact), [1, 17])
+    check(hardware.open(), moe_of(exact_router(4, 1280), 2, exact, exact, (256, 512)), [1, 17])
+
+
+@pytest.mark.slow
+def test_a_shared_expert_of_the_same_shape_joins_the_groups(hardware):
+    device = hardware.open(shared_kib=99)
+    check(device, moe_of(exact_router(), inners=(INNER, INNER)), [17, 70])
+    assert all(dict(kernel.parameters)["HAS_SHARED"] for kernel in device.kernels if kernel.name == "gemm_grouped")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("formats", "shared", "inner", "widths"),
+    [((Q4, Q4, Q5), (Q8, Q8, Q8), 128, [17, 60, 150]), ((FORMATS["gguf_iq4_xs"],) * 3, None, 256, [50, 70])],
+    ids=["shared", "headers"],
+)
+def test_wgmma_with_groups_of_several_widths(hardware, formats, shared, inner, widths):
+    device = hardware.open(sm_count=3, shared_kib=227, capability=90)
+    if not device.card.capability == device.card.tier == HOPPER:
+        pytest.skip("needs a Hopper")
+    router = exact_router(9, 256)
+    router[4:7] = router[3]
+    check(device, moe_of(router, 2, formats, shared, (inner, inner)), widths + [700] * hardware.real)
+    assert "gemm_grouped_wgmma" in device.names
+    assert "gemm_grouped" not in device.names
 
 
 def test_more_pairs_than_a_grid_has_rows():

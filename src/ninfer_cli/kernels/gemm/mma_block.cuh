@@ -45,7 +45,7 @@ struct SplitKWorkspace {
   int* counters;  // finished blocks of each output tile; zero between kernels
 };
 
-template <class Seg>
+template <class Seg, class Loader = InputLoader<Seg>>
 struct Block {
   using SmemStage = Stage<Seg>;
   using Sums = typename SmemStage::Sums;
@@ -224,7 +224,7 @@ struct Block {
     const int first = SPLIT_K == 1 ? 0 : blockIdx.y * K_STEPS / SPLIT_K;
     const int k_steps = SPLIT_K == 1 ? K_STEPS : (blockIdx.y + 1) * K_STEPS / SPLIT_K - first;
     WeightLoader<Seg> weight_loader(slice, first);
-    InputLoader<Seg> input_loader(inputs, first_token, tokens, first);
+    Loader input_loader(inputs, first_token, tokens, first);
     // Step i is cp.async group i, except that the weights loaded before the PDL wait are all in group 0.
 #pragma unroll 1
     for (int i = 0; i < min(PRELOADED_STAGES, k_steps); ++i) {

@@ -32,6 +32,7 @@ struct Inputs {
   const float* squares;  // for the fused RMS norm; null if the values are already normalised
   float eps;
   const u8* bytes;  // the same values as INT8, for segments with CODE_BITS
+  const int* rows;  // for a GatheringLoader, the row of each of the block's tokens
 };
 
 template <class Seg>
@@ -181,13 +182,19 @@ struct InputLoader {
         source(inputs.values + u64(first_token) * stride + (token * stride + column)) {}
 
   __device__ void load_stage(SmemStage& stage) {
+    load_rows(stage, [&](int first) { return source + first * stride; });
+  }
+
+  // row_of(first) is this thread's source for token `first + token`.
+  template <class RowOf>
+  __device__ void load_rows(SmemStage& stage, RowOf row_of) {
 #pragma unroll
     for (int first = 0; first < TILE_M; first += ITER_TOKENS) {
 #pragma unroll
       for (int offset = 0; offset < SmemStage::COLUMNS; offset += LANES * VECTOR) {
         const bool wanted = first + token < tokens;
         const bool inside = SmemStage::EVEN_K || column + offset < Weights::COLUMNS;
-        const bf16* run = source + first * stride + offset;
+        const bf16* run = row_of(first) + offset;
         if constexpr (OPERANDS_ARE_BF16) {
           if (wanted) {
             cp_async_zfill(stage.inputs[first + token].values + in_stage + offset, run, inside);
@@ -205,5 +212,25 @@ struct InputLoader {
     }
     column += SmemStage::COLUMNS;
     source = opaque(source + SmemStage::COLUMNS);
+  }
+};
+
+// An InputLoader for tokens whose rows lie anywhere in the input.
+template <class Seg>
+struct GatheringLoader : InputLoader<Seg> {
+  using Base = InputLoader<Seg>;
+
+  u32 offsets[ceil_div(TILE_M, Base::ITER_TOKENS)];
+
+  __device__ GatheringLoader(const Inputs& inputs, int, int tokens, int k_step) : Base(inputs, 0, tokens, k_step) {
+    this->source = inputs.values + this->column;
+#pragma unroll
+    for (int first = 0; first < TILE_M; first += Base::ITER_TOKENS) {
+      offsets[first / Base::ITER_TOKENS] = inputs.rows[min(first + this->token, tokens - 1)] * inputs.stride;
+    }
+  }
+
+  __device__ void load_stage(Stage<Seg>& stage) {
+    this->load_rows(stage, [&](int first) { return this->source + offsets[first / Base::ITER_TOKENS]; });
   }
 };

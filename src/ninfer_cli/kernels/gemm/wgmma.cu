@@ -6,15 +6,12 @@
 // Each warp has one strip, and refills its own part of the pipeline by TMA. The last warp to finish a stage refills the
 // activations, which all share. So a warp waits for another only when it is the whole pipeline ahead.
 
-#include "arch/ptx/wgmma.cuh"
 #include "gemm/strip_stores.cuh"
 #include "gemm/tma_tiles.cuh"
+#include "gemm/wgmma_operands.cuh"
 
 constexpr int WARPS = THREADS / WARP;
-constexpr int FRAGMENT_TOKENS = 8;
 constexpr int FRAGMENTS = TILE_M / FRAGMENT_TOKENS;
-constexpr int WGMMA_FRAGMENTS = FRAGMENTS > 16 ? FRAGMENTS / 2 : FRAGMENTS;  // in one instruction
-constexpr int WGMMA_K = 16;
 // While two sets of accumulators fit in registers, codes are multiplied exactly and scaled afterwards. Otherwise
 // weights are rounded to bf16, as they are for cuBLAS.
 constexpr bool EXACT = TILE_M <= 64;
@@ -25,50 +22,6 @@ constexpr bool DECODES_AHEAD = SPARE_REGISTERS >= 64;
 constexpr bool HALF_TILE_OPERANDS = !EXACT && SPARE_REGISTERS < 48;
 
 using Sums = float[FRAGMENTS][4];
-
-// A lane's A fragments for one of a tile's PARTS.
-template <int PARTS>
-struct Operands {
-  static constexpr int WGMMAS = TILE_COLUMNS / WGMMA_K / PARTS;
-
-  u32 fragments[WGMMAS][4];
-  float scales[SIDES];  // if EXACT
-
-  __device__ static Operands of(const Tile& tile, int part) {
-    Operands operands = {{}, {tile.scales[part][0], tile.scales[part][1]}};
-#pragma unroll
-    for (int i = 0; i < 4 * WGMMAS; ++i) {
-      const int pair = part * 4 * WGMMAS + i;
-      const float scale = tile.scales[pair / VECTOR][pair % SIDES] * GAIN;
-      operands.fragments[i / 4][i % 4] = EXACT ? tile.pairs[pair] : scaled(tile.pairs[pair], scale);
-    }
-    return operands;
-  }
-
-  // A scale has more bits than bf16, so it is applied as a high and a low part.
-  __device__ static u32 scaled(u32 pair, float scale) {
-    constexpr u32 MINUS_ZEROS = 0x80008000u;
-    const u32 high = pack_bf16x2(scale, scale);
-    const float rest = scale - low_of(high);
-    return fma_x2(pair, high, fma_x2(pair, pack_bf16x2(rest, rest), MINUS_ZEROS));
-  }
-
-  // Issues the wgmma instructions. They overwrite `sums` if EXACT, and otherwise accumulate.
-  __device__ void start(Sums& sums, SmemDescriptor inputs, int part) {
-    fence_registers(sums);
-    fence_registers(fragments);
-    wgmma_fence();
-#pragma unroll
-    for (int k = 0; k < WGMMAS; ++k) {
-#pragma unroll
-      for (int first = 0; first < FRAGMENTS; first += WGMMA_FRAGMENTS) {
-        const SmemDescriptor descriptor = inputs.at(first * FRAGMENT_TOKENS, (part * WGMMAS + k) * WGMMA_K);
-        wgmma_rs<WGMMA_FRAGMENTS>(sums + first, fragments[k], descriptor, !EXACT || k > 0);
-      }
-    }
-    wgmma_commit();
-  }
-};
 
 template <class Seg>
 struct Block {
@@ -143,17 +96,17 @@ struct Block {
   }
 
   // `index` counts the parts of a stage.
-  __device__ Operands<PARTS> decode(int stage, int index) const {
+  __device__ Operands<PARTS, EXACT> decode(int stage, int index) const {
     if (!has_strip) {
       return {};
     }
     const Tile tile = Range::decode(shared.pipeline.tiles[stage][warp], index / PARTS, lane_index());
-    return Operands<PARTS>::of(tile, index % PARTS);
+    return Operands<PARTS, EXACT>::of(tile, index % PARTS);
   }
 
   __device__ void multiply(int stage, Sums& sums, Sums& unscaled) const {
     Sums& products = EXACT ? unscaled : sums;
-    Operands<PARTS> operands[TILES * PARTS];
+    Operands<PARTS, EXACT> operands[TILES * PARTS];
 #pragma unroll
     for (int i = 0; i < TILES * PARTS; ++i) {
       if (i == 0 || !DECODES_AHEAD) {
@@ -164,15 +117,7 @@ struct Block {
         operands[i + 1] = decode(stage, i + 1);
         fence_registers(operands[i + 1].fragments);
       }
-      wgmma_wait<0>();
-      fence_registers(products);
-      fence_registers(operands[i].fragments);
-      if constexpr (EXACT) {
-#pragma unroll
-        for (int j = 0; j < FRAGMENTS * 4; ++j) {
-          sums[j / 4][j % 4] = fmaf(unscaled[j / 4][j % 4], operands[i].scales[j % 4 / 2], sums[j / 4][j % 4]);
-        }
-      }
+      operands[i].finish(sums, unscaled);
     }
   }
 

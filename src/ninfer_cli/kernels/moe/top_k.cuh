@@ -15,8 +15,9 @@ struct Routing {
   const float* scores;
   const Choices* choices;  // null unless moe/route.cu has run
 
-  // Returns the sort key of choice `lane`. Even a NaN has a key of its own, so the choices are distinct experts.
-  __device__ u64 rank(int token) const {
+  // Returns the sort key of choice `lane`, for the first `count`. Even a NaN has a key of its own, so the choices are
+  // distinct experts.
+  __device__ u64 rank(int token, int count = TOP_K) const {
     constexpr u32 TAKEN = 0;
     const float* row = scores + u64(token) * STRIDE;
     u32 keys[LANE_EXPERTS];
@@ -27,7 +28,7 @@ struct Routing {
     }
     u64 own = 0;
 #pragma unroll
-    for (int choice = 0; choice < TOP_K; ++choice) {
+    for (int choice = 0; choice < TOP_K && choice < count; ++choice) {
       u32 best = TAKEN;
 #pragma unroll
       for (int i = 0; i < LANE_EXPERTS; ++i) {
@@ -49,16 +50,19 @@ struct Routing {
     return own;
   }
 
-  __device__ void choose(int token, Choices& chosen) const {
+  // Returns the lane's own choice, if it has one.
+  __device__ Choice choose(int token, Choices& chosen) const {
     const int lane = lane_index();
     const float shared_score = scores[u64(token) * STRIDE + SHARED_SCORE_COLUMN];
     const u64 own = rank(token);
     const float top_score = __shfl_sync(ALL_LANES, score_of(own), 0);
     const float weight = lane < TOP_K ? expf(score_of(own) - top_score) : 0.0f;
     const float total = warp_sum(weight);
+    const Choice choice = lane < TOP_K ? Choice{id_of(own), weight / total} : Choice{0, sigmoid(shared_score)};
     if (lane <= TOP_K) {
-      chosen[lane] = lane < TOP_K ? Choice{id_of(own), weight / total} : Choice{0, sigmoid(shared_score)};
+      chosen[lane] = choice;
     }
+    return choice;
   }
 
   // A whole block calls choice() or expert(). For one token, routing in every block is cheaper than a launch.
@@ -78,7 +82,7 @@ struct Routing {
       return choices[token][index].expert;
     }
     if (warp_index() == 0) {
-      const u64 own = rank(token);
+      const u64 own = rank(token, index + 1);
       if (lane_index() == index) {
         smem = id_of(own);
       }

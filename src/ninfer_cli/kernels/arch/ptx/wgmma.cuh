@@ -6,7 +6,10 @@
 #include "common/swizzled_tile.cuh"
 
 // The asm placeholders (NAMES) and constraints (SUMS) for that many accumulator fragments.
-#define NAMES_4 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_1 "%0, %1, %2, %3"
+#define NAMES_2 NAMES_1 ", %4, %5, %6, %7"
+#define NAMES_3 NAMES_2 ", %8, %9, %10, %11"
+#define NAMES_4 NAMES_3 ", %12, %13, %14, %15"
 #define NAMES_6 NAMES_4 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_8 NAMES_6 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_9 NAMES_8 ", %32, %33, %34, %35"
@@ -15,7 +18,10 @@
 #define NAMES_14 NAMES_12 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define NAMES_16 NAMES_14 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define FRAGMENT(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define SUMS_4 FRAGMENT(0), FRAGMENT(1), FRAGMENT(2), FRAGMENT(3)
+#define SUMS_1 FRAGMENT(0)
+#define SUMS_2 SUMS_1, FRAGMENT(1)
+#define SUMS_3 SUMS_2, FRAGMENT(2)
+#define SUMS_4 SUMS_3, FRAGMENT(3)
 #define SUMS_6 SUMS_4, FRAGMENT(4), FRAGMENT(5)
 #define SUMS_8 SUMS_6, FRAGMENT(6), FRAGMENT(7)
 #define SUMS_9 SUMS_8, FRAGMENT(8)
@@ -53,6 +59,9 @@ __device__ inline void wgmma_rs(float (*sums)[4], const u32 (&a)[4], SmemDescrip
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int(adds)));               \
   }
 
+WGMMA_RS(1, "8", "{%4, %5, %6, %7}, %8", "%9")
+WGMMA_RS(2, "16", "{%8, %9, %10, %11}, %12", "%13")
+WGMMA_RS(3, "24", "{%12, %13, %14, %15}, %16", "%17")
 WGMMA_RS(4, "32", "{%16, %17, %18, %19}, %20", "%21")
 WGMMA_RS(6, "48", "{%24, %25, %26, %27}, %28", "%29")
 WGMMA_RS(8, "64", "{%32, %33, %34, %35}, %36", "%37")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import NamedTuple
 
 from ninfer_cli.artifact.quant.formats import round_up
@@ -11,7 +10,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
 from ninfer_cli.gpu.tiers import VOLTA
 from ninfer_cli.ops.cuda.gemm.launch import THREADS, GemmLauncher, Hidden, Norm
-from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16, STORE_FP32, STORE_SWIGLU, MmaPlan, mma_kernel
+from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16, STORE_FP32
 from ninfer_cli.ops.cuda.moe.configs import GroupedPlan, MoeOperation
 from ninfer_cli.ops.cuda.offload.expert_cache import DOWN, LOOKUP_WARPS, UP, ExpertCache
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
@@ -31,14 +30,15 @@ from ninfer_cli.ops.cuda.weights.layout import (
 
 ROUTE_WARPS = 4
 UP_WARPS = 4
-GROUP_THREADS = 1024
+SORT_WARPS = 8
 MAX_EXPERTS = 2048
 MAX_TOP_K = 23
 MAX_BUFFERS_BYTES = 80 << 10
 VECTOR_BYTES = 16
 INT_BYTES = 4
 CHOICE_BYTES = 8
-GROUP_BYTES = 12
+GROUP_BYTES = 16
+COUNTER_BYTES = 32
 WARP_BYTES = SIDE_ROWS * 2 * FP32_BYTES + VECTOR_BYTES
 """Shared memory for one warp's sums and choice in `moe/up.cu` and `moe/down.cu`."""
 SELF_ROUTED_TOKENS = 1
@@ -77,6 +77,16 @@ class MoeWeights:
     top_k: int
 
 
+class SortedPairs(NamedTuple):
+    """The outputs of `moe/sort.cu`."""
+
+    ranks: Pointer
+    starts: Pointer
+    members: Pointer
+    groups: Pointer
+    max_groups: int
+
+
 class MoeLayer:
     def __init__(
         self,
@@ -98,7 +108,7 @@ class MoeLayer:
         self._gemms = gemms
         self._weights = weights
         card, top_k, up, down = workspace.card, weights.top_k, weights.ups.shape, weights.downs.shape
-        self._operation = MoeOperation(up, down, experts, top_k)
+        self._operation = MoeOperation(up, down, experts, top_k, tuple(each.shape for each in weights.shared or ()))
 
         stride = weights.router.shape.rows
         routing = {"EXPERTS": experts, "TOP_K": top_k, "STRIDE": stride, "SHARED_SCORE_COLUMN": shared_at}
@@ -114,7 +124,7 @@ class MoeLayer:
         self._up = _gemv_kernel(card, "moe/up", UP_WARPS, up, shared_up, up_tiles, common | own)
         common["HAS_SHARED"] = has_shared
         self._down = _gemv_kernel(card, "moe/down", top_k + has_shared, down, shared_down, down.strip_tiles, common)
-        self._scatter = Kernel.of("moe/scatter", THREADS, WIDTH=up.columns, TOP_K=top_k)
+        self._sorter = Kernel.of("moe/sort", SORT_WARPS * WARP, SORT_WARPS * 2 * INT_BYTES, WIDTH=up.columns, **routing)
         self._combine = Kernel.of(
             "moe/combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=up.columns, TOP_K=top_k, HAS_SHARED=has_shared
         )
@@ -123,16 +133,17 @@ class MoeLayer:
         workspace, router, tokens = self._workspace, self._weights.router, hidden.normed.tokens
         scores = workspace.scratch(Scratch.MOE_SCORES, tokens * router.shape.rows * FP32_BYTES)
         self._gemms.store(hidden, router, STORE_FP32, scores)
-        choices, cached = NULL, self._cached
-        if cached or tokens > SELF_ROUTED_TOKENS:
+        choices, cached, plan = NULL, self._cached, self._dispatcher.pick(self._operation, tokens)
+        if plan or cached or tokens > SELF_ROUTED_TOKENS:
             choices = workspace.scratch(Scratch.MOE_CHOICES, tokens * (self._weights.top_k + 1) * CHOICE_BYTES)
+        if plan:
+            found = self._sort(hidden, scores, choices, plan)
+            with cached.cache.fetching(cached, NULL, choices, tokens, gemv=False) if cached else nullcontext():
+                return self._grouped(hidden, choices, norm, plan, found)
         if routed := tokens > (LOOKUP_WARPS if cached else SELF_ROUTED_TOKENS):
             workspace.launch(self._route, (ceil_div(tokens, ROUTE_WARPS), 1, 1), scores, tokens, choices)
-        grouped = self._dispatcher.pick(self._operation, tokens)
         unrouted = NULL if routed else scores
-        with cached.cache.fetching(cached, unrouted, choices, tokens, gemv=not grouped) if cached else nullcontext():
-            if grouped:
-                return self._grouped(hidden, choices, norm, grouped)
+        with cached.cache.fetching(cached, unrouted, choices, tokens, gemv=True) if cached else nullcontext():
             return self._gemv(hidden, scores, choices, norm)
 
     def _experts(self, projection: int) -> tuple[Pointer, int]:
@@ -161,46 +172,65 @@ class MoeLayer:
         )
         return Hidden(hidden.residual, norm, normed, squares)
 
-    def _grouped(self, hidden: Hidden, choices: Pointer, norm: Norm, grouped: GroupedPlan) -> Hidden:
-        workspace, weights, gemms = self._workspace, self._weights, self._gemms
-        normed = gemms.scaled(hidden)
-        tokens, pairs, experts = normed.tokens, normed.tokens * weights.top_k, self._operation.experts
-        shared = NULL
-        if weights.shared:
-            shared = workspace.rows(Scratch.MOE_SHARED, tokens, normed.width).pointer
+    def _sort(self, hidden: Hidden, scores: Pointer, choices: Pointer, plan: GroupedPlan) -> SortedPairs:
+        """Routes the tokens, and leaves `hidden.normed` as the plan's GEMMs read it."""
+        workspace, tokens, experts = self._workspace, hidden.normed.tokens, self._operation.experts
+        pairs = tokens * self._weights.top_k
+        max_groups = min(pairs // plan.group_size + experts, pairs) + plan.with_shared * ceil_div(
+            tokens, plan.group_size
+        )
+        found = SortedPairs(
+            ranks=workspace.scratch(Scratch.MOE_RANKS, pairs * INT_BYTES),
+            starts=workspace.scratch(Scratch.MOE_STARTS, experts * INT_BYTES),
+            members=workspace.scratch(Scratch.MOE_MEMBERS, (experts + 1) * tokens * INT_BYTES),
+            groups=workspace.scratch(Scratch.MOE_GROUPS, max_groups * GROUP_BYTES),
+            max_groups=max_groups,
+        )
+        counters = workspace.scratch(Scratch.MOE_COUNTERS, (experts + 1) * COUNTER_BYTES)
+        normalises = plan.permuted or hidden.squares is not None
+        workspace.launch(
+            self._sorter,
+            (ceil_div(tokens, SORT_WARPS), 1 + normalises, 1),
+            *(scores, tokens, choices, counters, *found, plan.group_size, int(plan.with_shared)),
+            *(hidden.residual, hidden.norm.factor.pointer, hidden.norm.eps, hidden.normed.pointer, int(plan.permuted)),
+        )
+        return found
+
+    def _grouped(self, hidden: Hidden, choices: Pointer, norm: Norm, plan: GroupedPlan, found: SortedPairs) -> Hidden:
+        workspace, weights, gemms, normed = self._workspace, self._weights, self._gemms, hidden.normed
+        tokens, pairs = normed.tokens, normed.tokens * weights.top_k
+        outputs = workspace.rows(Scratch.LINEAR_OUTPUT, pairs + tokens, normed.width)
+        if weights.shared and not plan.with_shared:
             inner = gemms.swiglu(Hidden(NULL, norm, normed), weights.shared.up)
-            gemms.store(Hidden(NULL, norm, inner), weights.shared.down, STORE_BF16, shared)
+            last_rows = outputs.pointer + pairs * normed.width * BF16_BYTES
+            gemms.store(Hidden(NULL, norm, inner), weights.shared.down, STORE_BF16, last_rows)
+        inner = workspace.rows(Scratch.ACTIVATIONS, pairs + plan.with_shared * tokens, weights.downs.shape.columns)
 
-        max_groups = min(pairs // grouped.group_size + experts, pairs)
-        positions = workspace.scratch(Scratch.MOE_POSITIONS, pairs * INT_BYTES)
-        groups = workspace.scratch(Scratch.MOE_GROUPS, max_groups * GROUP_BYTES)
-        sizes = {"EXPERTS": experts, "TOP_K": weights.top_k, "GROUP_PAIRS": grouped.group_size}
-        kernel = Kernel.of("moe/group", GROUP_THREADS, (3 * experts + 1) * INT_BYTES, **sizes)
-        workspace.launch(kernel, (1, 1, 1), choices, tokens, max_groups, positions, groups)
-        sorted_rows = workspace.rows(Scratch.LINEAR_OUTPUT, pairs, normed.width)
-        sorted_inner = workspace.rows(Scratch.ACTIVATIONS, pairs, weights.downs.shape.columns)
-        workspace.launch(self._scatter, (tokens, 1, 1), normed.pointer, positions, sorted_rows.pointer)
-
-        def multiply(projection: int, plan: MmaPlan, epilogue: str, source: Rows, target: Rows) -> None:
-            kernel = _grouped_kernel(plan, epilogue, cached=self._cached is not None)
-            rows = (source.pointer, source.stride, target.pointer, target.stride)
+        def multiply(projection: int, source: Rows, target: Rows) -> None:
+            gemm = plan.gemms[projection]
+            shared = weights.shared[projection].buffer.pointer if weights.shared else NULL
             with self._cached.cache.reading() if self._cached else nullcontext():
-                workspace.launch(kernel, (plan.blocks_n, max_groups, 1), *self._experts(projection), groups, *rows)
+                workspace.launch(
+                    gemm.kernel(cached=self._cached is not None),
+                    gemm.grid(found.max_groups),
+                    *(*self._experts(projection), shared, found.groups, found.max_groups, found.members),
+                    *(source.pointer, target.pointer),
+                )
 
         if weights.ups.shape.paired:
-            multiply(UP, grouped.up, STORE_SWIGLU, sorted_rows, sorted_inner)
+            multiply(UP, normed, inner)
         else:
             both = workspace.rows(Scratch.TRANSIENT, pairs, weights.ups.shape.rows)
-            multiply(UP, grouped.up, STORE_BF16, sorted_rows, both)
-            gemms.gate(both.pointer, both.stride, VECTOR, both.width // 2, sorted_inner)
-        multiply(DOWN, grouped.down, STORE_BF16, sorted_inner, sorted_rows)
+            multiply(UP, normed, both)
+            gemms.gate(both.pointer, both.stride, VECTOR, both.width // 2, inner)
+        multiply(DOWN, inner, outputs)
         workspace.launch(
             self._combine,
             (tokens, 1, 1),
-            *(choices, positions, sorted_rows.pointer, shared),
-            *(hidden.residual, norm.factor.pointer, norm.eps, hidden.normed.pointer),
+            *(choices, found.ranks, found.starts, outputs.pointer),
+            *(hidden.residual, norm.factor.pointer, norm.eps, normed.pointer),
         )
-        return Hidden(hidden.residual, norm, hidden.normed)
+        return Hidden(hidden.residual, norm, normed)
 
 
 def _gemv_kernel(
@@ -225,9 +255,3 @@ def _staged_bytes(shape: MatrixShape, tiles: int) -> int:
         part.format: round_up(tiles, HEADER_TILES if part.format in HEADER_BYTES else 1) for part in shape.segments
     }
     return max(range_bytes(format, count) + count * TILE_COLUMNS * BF16_BYTES for format, count in whole.items())
-
-
-@cache
-def _grouped_kernel(plan: MmaPlan, epilogue: str, cached: bool) -> Kernel:
-    kernel = mma_kernel(replace(plan, pdl=False), epilogue)
-    return replace(kernel, path="gemm/grouped", parameters=(*kernel.parameters, ("CACHED", cached)))

@@ -14,8 +14,8 @@ class Scratch(Enum):
     NORMED = "The normalised residual stream, until the next operation that adds to the stream or selects rows of it."
     SQUARES = "The sums of squares that NORMED has yet to be divided by, from a GEMM or an MoE layer. Lasts as NORMED."
     LINEAR_OUTPUT = (
-        "A GEMM's output or logits, until the next GEMM. MoE layers sort tokens into it, the sampler leaves its scores "
-        "in it for logprobs, and the loader stages weights in it before the first pass."
+        "A GEMM's output or logits, until the next GEMM. Experts write their outputs to it, the sampler leaves its "
+        "scores in it for logprobs, and the loader stages weights in it before the first pass."
     )
     ACTIVATIONS = "The output of attention, DeltaNet, a SwiGLU or `pair_with_next`, until the GEMM that reads it."
     TRANSIENT = "Whatever any operation needs only until it returns."
@@ -41,9 +41,11 @@ class Scratch(Enum):
     DELTA_LAYERS = "The addresses of each DeltaNet layer's states and records. Written once."
     MOE_SCORES = "The router's scores."
     MOE_CHOICES = "Each token's experts and their weights."
-    MOE_POSITIONS = "The position of each (token, expert) pair once they are sorted by expert."
+    MOE_RANKS = "The place of each (token, expert) pair among its expert's."
+    MOE_MEMBERS = "For each expert, the tokens that chose it."
+    MOE_STARTS = "The position of each expert's first pair once they are sorted by expert."
+    MOE_COUNTERS = "The pairs of each expert so far, and the blocks that have counted. The kernel resets them to zero."
     MOE_GROUPS = "The runs of sorted pairs that share an expert."
-    MOE_SHARED = "The shared expert's output."
     EXPERT_COUNTERS = "The expert cache's clock and its counts of lookups and misses, for good."
     VISION_KV = "The keys and values of a block of the vision tower."
 
