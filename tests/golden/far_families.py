@@ -58,7 +58,7 @@ _LATENT = _COMMON | {
     "kv_lora_rank": 32,
     "qk_nope_head_dim": 24,
     "qk_rope_head_dim": 16,
-    "v_head_dim": 20,
+    "v_head_dim": 48,
     "rope_theta": 1000.0,
     "n_routed_experts": 9,
     "num_experts_per_tok": 3,

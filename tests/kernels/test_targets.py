@@ -39,12 +39,12 @@ HOT = {
     "delta_step",
     "delta_scan",
 }
-HOT |= {"moe_up", "moe_down", "fp4_gemm", "gemm_wgmma", "gemm_grouped_wgmma"}
+HOT |= {"attention_flash_wide", "gemm_batched", "moe_up", "moe_down", "fp4_gemm", "gemm_wgmma", "gemm_grouped_wgmma"}
 AMPERE_ROUTE = {"weights_dequantise", "gemm_swiglu", "inputs_int8"}
 """The files around bf16 cuBLAS and the integer GEMMs, which cards without bf16 do not have."""
 HOPPER_ROUTE = {"attention_flash_wgmma", "gemm_wgmma", "gemm_swizzle", "gemm_splitk_reduce", "gemm_splitk_residual"}
 HOPPER_ROUTE |= {"gemm_grouped_wgmma"}
-SWITCHES = ("CACHED", "BIASED", "HAS_SHARED", "PAIRED", "GATHERS")
+SWITCHES = ("CACHED", "BIASED", "HAS_SHARED", "PAIRED", "GATHERS", "SINKS", "ROTATED", "Activation", "SIGMOID")
 MAX_THREADS = 1024
 SHARDS = 4
 """So that several test processes can share the work."""
@@ -86,6 +86,8 @@ def other_kernels(capability):
 
     start(synthetic_artifact("qwen36-35b-a3b", layers=1, vision=True), 2048)
     start(synthetic_artifact("qwen36-35b-a3b", layers=1), 2048, host_experts=True)
+    for name in ("gpt-oss-20b", "gemma4-26b-a4b", "glm47-flash"):
+        start(synthetic_artifact(f"{name}-gguf", layers=2), 2048, 150_000)
     start(qwen3_moe(), 2048, 151_669)
     start(random_artifact(artifact_config(CHECKPOINTS["qwen2"])), tokenizer_size=300)
     start(synthetic_artifact("bonsai2-27b", layers=1), 2048, prefill_a8=True, gdn_state_fp16=True)

@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.synthetic import SYNTHETIC, config_27b, config_35b
 from ninfer_cli.engine.options import VisionOptions
 from ninfer_cli.engine.scoring import Passage, score_passages
@@ -19,6 +20,7 @@ from ninfer_cli.ops.offload import Offload
 from ninfer_cli.ops.readout import Readout
 from tests.emulator.gemm import multiply
 from tests.emulator.transfers import get
+from tests.golden import far_families
 from tests.golden.models import CONFIGS, MOE_CONFIG
 from tests.golden.scenes import noise
 from tests.ops.cuda.support.devices import WatchedDevice
@@ -162,6 +164,14 @@ _REAL_FORMATS = (
     (_ONE_LAYER, SYNTHETIC["bonsai2-27b"].recipe, _W8A8),
     (_ONE_LAYER, SYNTHETIC["qwen38-27b-gguf"].recipe, {}),
 )
+_REAL_FAMILIES = tuple(
+    (SYNTHETIC[name].config(2) | {"num_experts": 8}, SYNTHETIC[name].recipe, {})
+    for name in ("gpt-oss-20b-gguf", "gemma4-26b-a4b-gguf", "glm47-flash-gguf")
+)
+_TINY_FAMILIES = tuple(
+    (artifact_config(far_families.CHECKPOINTS[name] | changes), "bf16", {})
+    for name, changes in {"gpt_oss": {}, "gemma4_moe": {"global_head_dim": 512}, "deepseek_v3": {}}.items()
+)
 _SMALL = {"sm_count": 8, "watcher": HostGemms}
 
 WORKLOADS = {
@@ -173,6 +183,8 @@ WORKLOADS = {
     "real-offload": Workload(
         {**_TINY, "vocab_size": 8192}, (), drafters=(), others=((config_35b(layers=2), "groupwise-int", _ON_THE_HOST),)
     ),
+    "real-families": Workload(_REAL, (), drafters=(), others=_REAL_FAMILIES),
+    "tiny-families": Workload(_TINY, (), drafters=(), others=_TINY_FAMILIES, **_SMALL),
     "tiny": Workload(_TINY, drafters=(), **_SMALL),
     "tiny-integers": Workload(_TINY, (), drafters=(), others=((_TINY, "groupwise-int", _INTEGERS),), **_SMALL),
     "tiny-drafters": Workload({**_TINY, "intermediate_size": 128}, (), **_SMALL),

@@ -177,6 +177,7 @@ float copysignf(float, float) noexcept;
 float exp2f(float) noexcept;
 float erff(float) noexcept;
 float expf(float) noexcept;
+float tanhf(float) noexcept;
 float fabsf(float) noexcept;
 float floorf(float) noexcept;
 float fmaf(float, float, float) noexcept;

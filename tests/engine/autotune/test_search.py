@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.convert.recipes import RECIPES
+from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.quant.formats import Q8
+from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.autotune import search
 from ninfer_cli.engine.autotune.harness import Harness, matches
@@ -14,11 +16,11 @@ from ninfer_cli.engine.autotune.plan import TuningScope, plan_tuning
 from ninfer_cli.engine.autotune.search import SearchRules
 from ninfer_cli.engine.autotune.slicing import slice_model
 from ninfer_cli.engine.autotune.tuner import Autotuner
-from ninfer_cli.ops.cuda.gemm import launch as projection
 from ninfer_cli.ops.cuda.gemm.configs.select import M_BUCKETS, M_SUB_BUCKETS, shrink_tile_m
-from ninfer_cli.ops.cuda.gemm.tiling import mma_kernel
+from ninfer_cli.ops.cuda.gemm.tiling import ADD_RESIDUAL, STORE_BF16, STORE_FP32, STORE_SWIGLU, mma_kernel
 from tests.emulator import DEFAULT_CARD
 from tests.engine.autotune.devices import LAUNCH_SECONDS, IdleDevice, TimedEmulator, Workshop
+from tests.golden.far_families import CHECKPOINTS
 from tests.golden.models import CONFIGS, seeded_artifact
 from tests.ops.cuda.support.devices import H100
 from tests.support.random_models import random_artifact
@@ -26,7 +28,7 @@ from tests.support.random_models import random_artifact
 pytestmark = pytest.mark.usefixtures("shipped")
 
 RULES = SearchRules(repeat=3)
-EPILOGUES = (projection.STORE_BF16, projection.STORE_FP32, projection.STORE_SWIGLU, projection.ADD_RESIDUAL)
+EPILOGUES = (STORE_BF16, STORE_FP32, STORE_SWIGLU, ADD_RESIDUAL)
 
 
 def kernels_of(target, name):
@@ -206,3 +208,12 @@ def test_a_slice_takes_in_a_late_layer_of_other_formats():
     sliced = slice_model(artifact).artifact
     assert sliced.config()["num_hidden_layers"] == 5
     assert sliced.directory.bindings["text/layers/4/mlp/down"] == late
+
+
+def test_a_slice_has_each_window_and_counts_its_own_dense_layers():
+    gemma = slice_model(synthetic_artifact("gemma4-31b-gguf", layers=12)).artifact
+    assert gemma.config()["layer_types"] == ["sliding_attention"] * 4 + ["full_attention"]
+    config = artifact_config(CHECKPOINTS["deepseek_v3"] | {"num_hidden_layers": 8, "first_k_dense_replace": 6})
+    sliced = slice_model(random_artifact(config, "bf16")).artifact
+    assert (sliced.config()["num_hidden_layers"], sliced.config()["first_k_dense_replace"]) == (5, 4)
+    assert "text/layers/4/moe/router" in sliced.directory.bindings

@@ -24,6 +24,7 @@ from ninfer_cli.gpu.device import KERNEL_FOLDER
 from tests.golden.models import CONFIGS
 from tests.gpu.cards import LazyDevice, emulated_card
 from tests.gpu.machine import Machine, remove_driver
+from tests.support.far_gguf import write_gguf
 from tests.support.random_models import random_artifact
 
 pytestmark = pytest.mark.usefixtures("own_settings")
@@ -209,3 +210,18 @@ def test_the_27b_shapes_pass_on_this_gpu():
     print(findings_text(findings))
     assert findings.checks[-1].name == "vision tower"
     assert not findings.mismatches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "mistake", "blamed"),
+    [
+        ("gemma4_moe", ("residual/rescale.cu", r"tanhf\(", "("), "output_head"),
+        ("gpt_oss", ("residual/add_branch.cu", r"add\(row, biases\);", ""), "layers/0/attention/output"),
+        ("deepseek_v3", ("attention/prepare_latent.cu", "angle, amplitude", "-angle, amplitude"), "attention"),
+    ],
+)
+def test_in_a_far_family_only_the_wrong_kernel_is_named(ninfer, tmp_path, plant, name, mistake, blamed):
+    plant(*mistake)
+    code, out, _ = ninfer.run("doctor", write_gguf(tmp_path / "model.gguf", name), *QUICK)
+    assert (code, mismatches(out)) == (1, [blamed])

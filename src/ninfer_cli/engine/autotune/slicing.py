@@ -29,7 +29,7 @@ class ModelSlice:
 
 
 def slice_model(artifact: Artifact) -> ModelSlice:
-    """Keep the leading layers, and each later one that stores its mixer or its MLP in formats not seen before."""
+    """Keep the leading layers, and each later one whose window, mixer's formats or MLP's formats are new."""
     decoder, directory = read_config(artifact), artifact.directory
     layers: dict[str, dict[str, Binding]] = defaultdict(dict)
     bindings: dict[str, Binding] = {}
@@ -43,7 +43,8 @@ def slice_model(artifact: Artifact) -> ModelSlice:
     chosen: list[int] = []
     seen: set[frozenset[tuple[str, ...]]] = set()
     for index in range(decoder.layers):
-        formats = _formats(directory, layers[str(index)])
+        window = getattr(decoder.mixers[index], "window", None)
+        formats = {*_formats(directory, layers[str(index)]), frozenset({("window", str(window))})}
         if index < LEADING_LAYERS or (not formats <= seen and len(chosen) < MAX_LAYERS):
             chosen.append(index)
             seen |= formats
@@ -56,6 +57,8 @@ def slice_model(artifact: Artifact) -> ModelSlice:
     config = {**artifact.config(), "num_hidden_layers": len(chosen)}
     if isinstance(kinds := config.get("layer_types"), list) and len(kinds) == decoder.layers:
         config["layer_types"] = [kinds[index] for index in chosen]
+    if isinstance(dense := config.get("first_k_dense_replace"), int):
+        config["first_k_dense_replace"] = sum(index < dense for index in chosen)
     text = replace(directory.components["text"], config=config)
     sliced = replace(directory, components={"text": text}, bindings=bindings | kept)
 

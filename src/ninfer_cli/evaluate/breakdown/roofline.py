@@ -11,7 +11,14 @@ from ninfer_cli.evaluate.bench.roofline import short_names
 from ninfer_cli.gpu.device import OPERAND_BYTES, Gemm, Kernel
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
 from ninfer_cli.ops.cuda.delta import CHUNK, CHUNK_FACTORS_BYTES, FP16_BYTES, HEAD_SIZE
-from ninfer_cli.ops.cuda.gemm.tiling import ADD_RESIDUAL, STORE_BF16, STORE_FP32, STORE_FP32_NO_NORM, STORE_SWIGLU
+from ninfer_cli.ops.cuda.gemm.tiling import (
+    ADD_RESIDUAL,
+    GATED_STORES,
+    STORE_BF16,
+    STORE_BRANCH,
+    STORE_FP32,
+    STORE_FP32_NO_NORM,
+)
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, ceil_div
 from ninfer_cli.ops.cuda.weights.decoders import DECODERS
 from ninfer_cli.ops.cuda.weights.layout import TILE_ROWS, MatrixShape, Segment
@@ -23,10 +30,12 @@ EPILOGUES = {
     STORE_BF16: ("", BF16_BYTES),
     STORE_FP32: ("logits", FP32_BYTES),
     STORE_FP32_NO_NORM: ("", FP32_BYTES),
-    STORE_SWIGLU: ("swiglu", BF16_BYTES // 2),
+    STORE_BRANCH: ("", FP32_BYTES),
+    **dict.fromkeys(GATED_STORES.values(), ("swiglu", BF16_BYTES // 2)),
     ADD_RESIDUAL: ("add", 2 * FP32_BYTES + BF16_BYTES),
 }
 """Each epilogue's name, and the bytes that it moves per output value."""
+ONLY_TIMED = {"attention_ring_store", "attention_prepare_wide", "attention_prepare_latent"}
 GEMM_TOKENS_AT = {"gemm_mma": 3, "gemm_wgmma": 2}
 MERGE_EXTRA_PARTS_AT, ROWS_WIDTH_AT, PERMUTE_WIDTH_AT = 2, 2, 4
 """Indices into a kernel's arguments."""
@@ -74,7 +83,7 @@ def work_of(steps: Iterable[Launch | Gemm], workload: Workload) -> Iterator[Kern
             yield KernelWork(_matrix_key(step.kernel.name, dequantised))
         elif step.kernel.name in GEMM_TOKENS_AT:
             yield _gemm(step)
-        elif step.kernel.name.startswith("attention"):
+        elif step.kernel.name.startswith("attention") and step.kernel.name not in ONLY_TIMED:
             yield _attention(step, workload)
         elif step.kernel.name.startswith("delta"):
             yield _delta(step.kernel, workload)
@@ -134,10 +143,15 @@ def _attention(launch: Launch, workload: Workload) -> KernelWork:
     cached_bytes = kv_heads * codec.token_bytes(size)
     if kernel.name == "attention_prepare":
         return KernelWork(key, 2 * query_bytes + tokens * (2 * kv_heads * size * BF16_BYTES + cached_bytes))
-    kv_bytes = workload.spans * (workload.context + workload.tokens) * cached_bytes
+    rotated, window = int(dict(kernel.parameters).get("ROTATED", 0)), _number(kernel, "WINDOW")
+    if rotated:  # A latent is both the value and most of the key.
+        cached_bytes = (size + rotated) * BF16_BYTES
+    end = workload.context + workload.tokens
+    reach = window or end
+    kv_bytes = workload.spans * min(end, reach - 1 + workload.tokens) * cached_bytes
     moved = kv_bytes + (2 + _number(kernel, "GATED")) * query_bytes
-    pairs = tokens * (2 * workload.context + workload.tokens + 1) // 2  # of a query and a key that it may see
-    return KernelWork(key, moved, 4 * pairs * heads * size)
+    seen = sum(min(position + 1, reach) for position in range(workload.context, end))  # by a span's queries
+    return KernelWork(key, moved, 2 * workload.spans * seen * heads * (2 * size + rotated))
 
 
 def _delta(kernel: Kernel, workload: Workload) -> KernelWork:

@@ -123,7 +123,7 @@ def _compare(backend: WatchedBackend, spans: Sequence[Span], tokenizer_size: int
         if check.moe:
             check.errors = moe_errors(check.moe, check.samples)
         else:
-            check.errors = gemm_errors(check.parameters, check.gated, check.samples)
+            check.errors = gemm_errors(check.parameters, check.gated, check.samples, check.epilogue)
         check.samples = []
     progress("Repeating it on the CPU", len(matrices), len(matrices), "matrix")
     return [*backend.checks.values(), _check_sampling(backend, spans[0].tokens[0], tokenizer_size)]

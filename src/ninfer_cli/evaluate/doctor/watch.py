@@ -15,21 +15,24 @@ from numpy.typing import NDArray
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.evaluate.bench.roofline import short_names
 from ninfer_cli.evaluate.breakdown.roofline import CUBLAS
-from ninfer_cli.evaluate.doctor.errors import GEMM_TOLERANCE, MIXER_TOLERANCE, GemmSample, mixer_error
+from ninfer_cli.evaluate.doctor.errors import GEMM_TOLERANCE, MIXER_TOLERANCE, GemmSample, lazily, mixer_error
 from ninfer_cli.evaluate.doctor.tower import TwinTowers
 from ninfer_cli.gpu.device import Argument, Device, Gemm, Grid, Kernel, Pointer
 from ninfer_cli.ops.backend import MemoryPlan, Model, Residency, Tower
 from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.cuda.backend import CudaBackend
-from ninfer_cli.ops.cuda.gemm.launch import Hidden, Norm
+from ninfer_cli.ops.cuda.gemm.epilogues import AnyMatrix, FinishedMatrix, Norm
+from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs
 from ninfer_cli.ops.cuda.runtime.workspace import Rows
 from ninfer_cli.ops.cuda.weights.layout import Matrix
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Layer, Moe, Role
+from ninfer_cli.ops.protocol import NO_EPILOGUE, Attention, DeltaNet, Epilogue, Floats, Layer, Moe, Role
 from ninfer_cli.ops.reference import ReferenceBackend
-from ninfer_cli.ops.reference.functions import rms_norm
+from ninfer_cli.ops.reference.functions import finished, rms_norm
+from ninfer_cli.ops.reference.latent import LatentLayer
 from ninfer_cli.ops.reference.ops import Inputs as ReferenceInputs
 from ninfer_cli.ops.vision import TowerWeights
+from ninfer_cli.ops.yarn import stretched
 
 KEPT_TOKENS = 24
 """How many tokens of each GEMM are checked: the first, the last, and others spread evenly between."""
@@ -48,6 +51,7 @@ class Check:
     parameters: Sequence[Parameter] = ()
     gated: bool = False
     moe: Moe | None = None
+    epilogue: Epilogue = NO_EPILOGUE
     widths: list[int] = field(default_factory=list)
     kernels: list[list[Kernel | str]] = field(default_factory=list)
     errors: list[float] = field(default_factory=list)
@@ -78,7 +82,7 @@ class _Recorder:
 class WatchedBackend:
     """Stands in for `backend`. While `watching`, passes must be single spans of known tokens, in slot 0."""
 
-    _head: Matrix
+    _head: AnyMatrix
     _last_hidden: Hidden
 
     def __init__(self, backend: CudaBackend, pages: int) -> None:
@@ -113,6 +117,11 @@ class WatchedBackend:
         self._parameters[id(matrix)] = (gate, up)
         return matrix
 
+    def with_epilogue(self, matrix: Matrix, epilogue: Epilogue) -> FinishedMatrix:
+        another = self._ops.with_epilogue(matrix, epilogue)
+        self._parameters[id(another)] = self._parameters[id(matrix)]
+        return another
+
     def norm(self, factor: Floats, eps: float) -> Norm:
         norm = self._ops.norm(factor, eps)
         self._factors[id(norm)] = factor
@@ -120,9 +129,16 @@ class WatchedBackend:
 
     def attention_layer(self, attention: Attention) -> Layer:
         layer = self._ops.attention_layer(attention)
-        if self._is_first(layer, "attention", attention.heads, attention.kv_heads, attention.head_size):
-            self._twins[id(layer)] = self._reference.attention_layer(attention)
-            self._twins[id(layer)].allocate(self._pages)
+        if self._is_first(
+            layer, "attention", attention.heads, attention.kv_heads, attention.head_size, attention.window
+        ):
+            config = self._ops.workspace.config
+            twin = self._twins[id(layer)] = (
+                LatentLayer(stretched(attention, config.yarn), config.numerics.kv_dtype, lazily)
+                if attention.latent
+                else self._reference.attention_layer(attention)
+            )
+            twin.allocate(self._pages if twin.paged else 1)
         return layer
 
     def delta_layer(self, delta: DeltaNet) -> Layer:
@@ -137,7 +153,7 @@ class WatchedBackend:
         parameters = (*moe.experts[0], *(moe.shared or ()))
         if self._is_first(layer, "moe", *(part.tensor.format for each in parameters for part in each.parts)):
             name = f"{moe.router.name.removeprefix('text/').rpartition('/')[0]} ({_formats(parameters)})"
-            self._moe_layers[id(layer)] = Check(name, GEMM_TOLERANCE, moe=moe)
+            self._moe_layers[id(layer)] = Check(name, GEMM_TOLERANCE, moe=moe, epilogue=moe.epilogue)
         return layer
 
     def plan(self, model: Model) -> MemoryPlan:
@@ -148,23 +164,23 @@ class WatchedBackend:
         self.towers = TwinTowers(self._backend, weights, max_tokens)
         return self.towers.on_gpu
 
-    def embed(self, batch: Inputs, table: Matrix, norm: Norm) -> Hidden:
+    def embed(self, batch: Inputs, table: AnyMatrix, norm: Norm) -> Hidden:
         if not self.watching:
             return self._ops.embed(batch, table, norm)
         (parameter,), (span,) = self._parameters[id(table)], batch.host_spans
         check = self.checks.setdefault("embed", Check("embedding", GEMM_TOLERANCE))
         hidden = self.run(check, len(span.tokens), lambda: self._ops.embed(batch, table, norm))
         expected = np.concatenate([parameter.decode_rows(span.tokens[row], 1) for row in _kept(len(span.tokens))])
-        check.errors.append(mixer_error(self._residual(hidden), expected))
+        check.errors.append(mixer_error(self._residual(hidden), finished(_epilogue(table), expected)))
         return hidden
 
-    def linear(self, hidden: Hidden, matrix: Matrix) -> Sequence[Rows]:
+    def linear(self, hidden: Hidden, matrix: AnyMatrix) -> Sequence[Rows]:
         return self._from_residual("linear", hidden, matrix, lambda: self._ops.linear(hidden, matrix))
 
-    def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
+    def swiglu(self, hidden: Hidden, matrix: AnyMatrix) -> Rows:
         return self._from_residual("swiglu", hidden, matrix, lambda: [self._ops.swiglu(hidden, matrix)])[0]
 
-    def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
+    def add_linear(self, hidden: Hidden, rows: Rows, matrix: AnyMatrix, norm: Norm) -> Hidden:
         add = partial(self._ops.add_linear, hidden, rows, matrix, norm)
         return self._add(self._matrix_check("add", matrix), hidden, lambda: self._rows(rows)[_kept(rows.tokens)], add)
 
@@ -185,7 +201,8 @@ class WatchedBackend:
         if check := self._matrix_check("logits", self._head):
             launched = self._recorder.launched
             check.widths.append(len(logits))
-            check.kernels.append(launched[-2:] if launched[-1] == CUBLAS else launched[-1:])
+            last = 1 + isinstance(self._head, FinishedMatrix)
+            check.kernels.append(launched[-last - (launched[-last] == CUBLAS) :])
             check.samples.append(GemmSample(self._normed(self._last_hidden), logits[_kept(len(logits))]))
         return logits
 
@@ -200,11 +217,13 @@ class WatchedBackend:
     def _is_first(self, declared: object, *kind: Hashable) -> bool:
         return self._first_of_kind.setdefault(kind, declared) is declared
 
-    def _matrix_check(self, operation: str, matrix: Matrix) -> Check | None:
+    def _matrix_check(self, operation: str, matrix: AnyMatrix) -> Check | None:
         if not (self.watching and self._is_first(matrix, operation, matrix.shape)):
             return None
         parameters = self._parameters[id(matrix)]
-        check = Check(_label(parameters), GEMM_TOLERANCE, parameters, gated=operation == "swiglu")
+        check = Check(
+            _label(parameters), GEMM_TOLERANCE, parameters, gated=operation == "swiglu", epilogue=_epilogue(matrix)
+        )
         return self.checks.setdefault((operation, matrix.shape), check)
 
     def _add(
@@ -215,12 +234,12 @@ class WatchedBackend:
         else:
             before, inputs = self._residual(hidden), read_inputs()
             self._last_hidden = self.run(check, hidden.normed.tokens, add)
-            added = self._residual(self._last_hidden) - before
-            check.samples.append(GemmSample(inputs, added, np.abs(before) * RESIDUAL_ROUNDING))
+            added = self._residual(self._last_hidden) / np.float32(check.epilogue.residual_scale) - before
+            check.samples.append(GemmSample(inputs, added, np.abs(before) * RESIDUAL_ROUNDING, before))
         return self._last_hidden
 
     def _from_residual(
-        self, operation: str, hidden: Hidden, matrix: Matrix, multiply: Callable[[], Sequence[Rows]]
+        self, operation: str, hidden: Hidden, matrix: AnyMatrix, multiply: Callable[[], Sequence[Rows]]
     ) -> Sequence[Rows]:
         """The reference starts from the residual stream, so the norm on the way is checked too."""
         check = self._matrix_check(operation, matrix)
@@ -267,6 +286,10 @@ class WatchedBackend:
         device.download(data[: len(data) - (stride - width) * dtype.itemsize], pointer)
         device.mark()()
         return data.view(dtype).reshape(tokens, stride)[:, :width].astype(np.float32)
+
+
+def _epilogue(matrix: AnyMatrix) -> Epilogue:
+    return matrix.finisher.epilogue if isinstance(matrix, FinishedMatrix) else NO_EPILOGUE
 
 
 def _kept(tokens: int) -> NDArray[np.intp]:

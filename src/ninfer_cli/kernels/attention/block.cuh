@@ -2,7 +2,7 @@
 //
 // A row is one query head of one token. The heads of a GQA group are neighbouring rows, so a decode step reads each key
 // once. With split-KV, a span's splits take its tiles round-robin and leave partial results for attention/merge.cu.
-// Without a window, a key's split does not depend on where the span starts or ends.
+// A key's split does not depend on where the span starts or ends, unless a window has tiles of several pages.
 #pragma once
 
 #include "attention/split_kv.cuh"
@@ -25,7 +25,9 @@ struct BlockInfo {
   const int first_row = (gridDim.y - 1 - blockIdx.y) * BLOCK_M;  // the longest blocks start first
   const int rows = min(BLOCK_M, span.tokens * GQA_GROUP - first_row);
   const int keys = span.start + (CAUSAL ? (first_row + rows - 1) / GQA_GROUP + 1 : span.tokens);
-  const int first_key = split * BLOCK_N + (WINDOW ? max(span.start - WINDOW + 1, 0) / PART_KEYS * PART_KEYS : 0);
+  const int first_part = WINDOW ? max(span.start + first_row / GQA_GROUP - WINDOW + 1, 0) / PART_KEYS : 0;
+  const int turn = WINDOW && PARTS == 1 ? (split + splits - first_part % splits) % splits : split;
+  const int first_key = first_part * PART_KEYS + turn * BLOCK_N;
   const int tiles = ceil_div(keys - first_key, splits * BLOCK_N);
 
   __device__ bool is_empty() const {

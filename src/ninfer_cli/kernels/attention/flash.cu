@@ -1,7 +1,7 @@
 // FlashAttention over the paged KV cache, for prefill.
 //
-// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, CAUSAL, WINDOW (0 for none), GATED, BLOCK_M (rows in a
-// block), BLOCK_N (keys in a tile), STAGES.
+// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, CAUSAL, WINDOW (0 for none), SINKS, GATED, BLOCK_M (rows
+// in a block), BLOCK_N (keys in a tile), STAGES.
 // Grid: (KV heads, row blocks, splits).
 //
 // Key and value tiles alternate in attention/pipeline.cuh. attention/block.cuh describes the tiling.
@@ -26,11 +26,11 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_flash(const Span* spans, const Context* contexts, int extra_splits, int longest, const int* tables,
                     const operand* queries, const bf16* gates, int stride, const KV::Page* cache, float scale,
-                    Partial* partials, bf16* output) {
+                    Partial* partials, bf16* output, const float* sinks, const KV::Page* overflow) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const BlockInfo block = {{contexts, extra_splits, longest}, spans};
-  TileLoader loader = {block, tables + contexts[block.span_index].pages_at, cache};
+  TileLoader loader = {block, tables + contexts[block.span_index].pages_at, cache, overflow};
   if (block.is_empty()) {
     pdl_wait();
     return;
@@ -65,5 +65,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       mma_nn(softmax.outputs, probs, values + i * MMA_N);
     }
   }
-  softmax.store(block, gates, stride, partials, output);
+  softmax.store(block, gates, stride, sinks, partials, output);
 }

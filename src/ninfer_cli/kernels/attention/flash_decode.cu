@@ -223,8 +223,8 @@ struct Softmax {
 
 // Stores the block's rows: as partial results under split-KV, and otherwise normalised and gated. A warp takes a row at
 // a time, and a lane eight values of it.
-__device__ inline void store_rows(const BlockInfo& block, const bf16* gates, int stride, Partial* partials,
-                                  bf16* output, const Shared& shared) {
+__device__ inline void store_rows(const BlockInfo& block, const bf16* gates, int stride, const float* sinks,
+                                  Partial* partials, bf16* output, const Shared& shared) {
   const int column = within_head(lane_index() * VECTOR);
   const bool writes = lane_index() * VECTOR < HEAD_SIZE;
 #pragma unroll 2
@@ -248,7 +248,7 @@ __device__ inline void store_rows(const BlockInfo& block, const bf16* gates, int
       partial.row_max = shared.tops[row][0];
       partial.sum = sum;
     } else if (writes) {
-      values = values * (1.0f / sum);
+      values = values * (1.0f / (sum + sink_weight(sinks, block.head_of(row), shared.tops[row][0])));
       if constexpr (GATED) {
         values = values * Vector::load(gates + block.offset_of(row, stride) + column).map(sigmoid);
       }
@@ -260,11 +260,11 @@ __device__ inline void store_rows(const BlockInfo& block, const bf16* gates, int
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_flash_decode(const Span* spans, const Context* contexts, int extra_splits, int longest, const int* tables,
                            const operand* queries, const bf16* gates, int stride, const KV::Page* cache, float scale,
-                           Partial* partials, bf16* output) {
+                           Partial* partials, bf16* output, const float* sinks, const KV::Page* overflow) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const BlockInfo block = {{contexts, extra_splits, longest}, spans};
-  TileLoader loader = {block, tables + contexts[block.span_index].pages_at, cache};
+  TileLoader loader = {block, tables + contexts[block.span_index].pages_at, cache, overflow};
   if (block.is_empty() || block.tiles <= 0) {
     pdl_wait();
     if (!block.is_empty() && threadIdx.x < block.rows) {
@@ -300,5 +300,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   __syncthreads();
   softmax.share(shared);
   __syncthreads();
-  store_rows(block, gates, stride, partials, output, shared);
+  store_rows(block, gates, stride, sinks, partials, output, shared);
 }

@@ -22,7 +22,7 @@ constexpr int CONSUMER_REGISTERS = KV::QUANTISED ? 224 : 232;
 constexpr int PRODUCER_REGISTERS = KV::QUANTISED ? 56 : 40;
 constexpr int CODE_STAGES = 2;
 static_assert(THREADS == (CONSUMER_GROUPS + 1) * WARPGROUP && BLOCK_M == CONSUMER_GROUPS * WARPGROUP / WARP * MMA_M);
-static_assert(BLOCK_N == PAGE_TOKENS && CAUSAL && !WINDOW && STAGES >= 3);
+static_assert(BLOCK_N == PAGE_TOKENS && CAUSAL && STAGES >= 3);
 
 using Scores = float[SCORE_FRAGMENTS][4];
 using Probs = u32[KEY_STEPS][4];
@@ -227,7 +227,7 @@ __device__ inline void consume(const BlockInfo& block, SmemDescriptor queries, f
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_flash_wgmma(const Span* spans, const Context* contexts, int extra_splits, int longest, const int* tables,
                           const operand* queries, const bf16* gates, int stride, const KV::Page* cache, float scale,
-                          Partial* partials, bf16* output) {
+                          Partial* partials, bf16* output, const float* sinks, const KV::Page* overflow) {
   pdl_launch_dependents();
   Shared& shared = swizzled_memory<Shared>();
   const BlockInfo block = {{contexts, extra_splits, longest}, spans};
@@ -249,7 +249,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (block.tiles > 0) {
       cp_async_swizzled(shared.queries, block.rows, [&](int row) { return queries + block.offset_of(row, stride); });
-      TileLoader loader = {block, tables + contexts[block.span_index].pages_at, cache};
+      TileLoader loader = {block, tables + contexts[block.span_index].pages_at, cache, overflow};
       produce(loader, shared.codes, shared);
     }
   } else {
@@ -259,6 +259,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       const auto own_queries = SmemDescriptor::of(shared.queries).at(warpgroup * BLOCK_M / CONSUMER_GROUPS, 0);
       consume(block, own_queries, scale, softmax, shared);
     }
-    softmax.store(block, gates, stride, partials, output);
+    softmax.store(block, gates, stride, sinks, partials, output);
   }
 }

@@ -1,5 +1,5 @@
 // A layer's paged KV cache: [page][KV head] of KV::Page. Needs the parameters KV_HEADS, HEAD_SIZE, KV and RING_PAGES.
-// If that is not 0, the layer has a sliding window, and each slot has its own ring buffer of that many pages.
+// If that is not 0, the layer has a sliding window, and keeps its pages as attention/ring.cuh says.
 //
 // KV is the *codec* of the cache's format, a struct with these members:
 //
@@ -19,6 +19,7 @@
 // `visit_keys` may give anything for them, as their scores are masked.
 #pragma once
 
+#include "attention/ring.cuh"
 #include "kv/bf16.cuh"
 #include "kv/e8.cuh"
 #include "kv/fp8.cuh"
@@ -35,10 +36,6 @@ struct Rk4v4Kv : QuantisedKv<kv::Packed<kv::Lloyd>, kv::Packed<kv::Int4>> {};
 struct Rk2v4Kv : QuantisedKv<kv::E8Keys, kv::Packed<kv::Int4>> {};
 struct Nvfp4Kv : QuantisedKv<kv::Packed<kv::Fp4>, kv::Packed<kv::Fp4>, true> {};
 struct K8v4Kv : QuantisedKv<kv::Packed<kv::Fp8>, kv::Packed<kv::Fp4>, true> {};
-
-__device__ inline int ring_page(int slot, int index) {
-  return slot * RING_PAGES + index / PAGE_TOKENS % max(RING_PAGES, 1);
-}
 
 __device__ inline u64 page_index(int page, int kv_head) {
   return u64(page) * KV_HEADS + kv_head;

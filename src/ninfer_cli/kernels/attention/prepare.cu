@@ -2,7 +2,7 @@
 // in place, and keys and values are appended to the paged KV cache.
 //
 // Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, ROTATED, BY_INDEX (rotate by a token's index, not its M-RoPE
-// positions), BIASED, NORMED, WARP_HEADS, FIRST_HEAD (HEADS to leave the queries out).
+// positions), BIASED, NORMED, VALUES_NORMED, WARP_HEADS, FIRST_HEAD (HEADS to leave the queries out).
 // Grid: (tokens, heads / (warps * WARP_HEADS)). A warp takes a head at a time, and a lane eight values of it.
 
 #include "attention/kv_cache.cuh"
@@ -12,14 +12,25 @@ constexpr int HEAD_LANES = HEAD_SIZE / VECTOR;
 constexpr int HALF_LANES = ROTATED / 2 / VECTOR;  // a lane's partner in RoPE is this far away
 static_assert(HEAD_LANES <= WARP && ROTATED % (2 * VECTOR) == 0);
 
+__device__ inline Vector divided_by_rms(const Vector& x, float eps) {
+  const float squares = warp_sum(lane_index() < HEAD_LANES ? x.sum_of_squares() : 0.0f);
+  return x * rsqrtf(squares / HEAD_SIZE + eps);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention_prepare(const Token* tokens, bf16* queries, const bf16* keys, const bf16* values, int stride,
                       const float* frequencies, const int* axes, const float* query_norm, const float* key_norm,
-                      float eps, float amplitude, const float* biases, KV::Page* cache) {
+                      float eps, float amplitude, const float* biases, KV::Page* cache, const float* value_norm,
+                      KV::Page* overflow) {
   pdl_launch_dependents();
   const Token& token = tokens[blockIdx.x];
-  const int page = RING_PAGES ? ring_page(token.slot, token.index) : token.cache_row / PAGE_TOKENS;
-  const bool overwritten = RING_PAGES && token.later >= RING_PAGES * PAGE_TOKENS;
+  int page = RING_PAGES ? ring_page(token.slot, token.index) : token.cache_row / PAGE_TOKENS;
+  if (const int spare = RING_PAGES && overflow ? overflow_page(tokens, blockIdx.x) : IN_RING; spare != IN_RING) {
+    cache = overflow;
+    page = spare;
+  }
+  // A drafter's context has no queries, so it needs no overflow.
+  const bool overwritten = RING_PAGES && !overflow && token.later >= RING_PAGES * PAGE_TOKENS;
   const int offset = token.cache_row % PAGE_TOKENS;
   const int lane = lane_index();
   const int column = min(lane, HEAD_LANES - 1) * VECTOR;
@@ -38,6 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   cosines = cosines * amplitude;
   const Vector query_factor = NORMED ? Vector::load(query_norm + column) : Vector{};
   const Vector key_factor = NORMED ? Vector::load(key_norm + column) : Vector{};
+  const Vector value_factor = VALUES_NORMED ? Vector::load(value_norm + column) : Vector{};
   pdl_wait();
   if (overwritten) {
     return;
@@ -53,12 +65,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     };
     Vector x = biased(is_query ? queries + row + head * HEAD_SIZE : keys + row + kv_head * HEAD_SIZE, head);
     if (!is_query) {
-      const Vector value = biased(values + row + kv_head * HEAD_SIZE, head + KV_HEADS);
+      Vector value = biased(values + row + kv_head * HEAD_SIZE, head + KV_HEADS);
+      if constexpr (VALUES_NORMED) {
+        value = divided_by_rms(value, eps) * value_factor;
+      }
       KV::append(cache[page_index(page, kv_head)], VALUES_PLANE, offset, value);
     }
     if constexpr (NORMED) {
-      const float squares = warp_sum(lane < HEAD_LANES ? x.sum_of_squares() : 0.0f);
-      x = x * rsqrtf(squares / HEAD_SIZE + eps);
+      x = divided_by_rms(x, eps);
       x = is_query ? x * query_factor : x * key_factor;
     }
 #pragma unroll

@@ -5,10 +5,16 @@
 #include "attention/kv_cache.cuh"
 
 constexpr int SCORE_FRAGMENTS = BLOCK_N / MMA_N;
-constexpr int OUTPUT_FRAGMENTS = HEAD_SIZE / MMA_N;
+constexpr int COLUMN_WARPS = THREADS / WARP * MMA_M / BLOCK_M;  // those that divide the outputs of the same rows
+constexpr int WARP_COLUMNS = HEAD_SIZE / COLUMN_WARPS;
+constexpr int OUTPUT_FRAGMENTS = WARP_COLUMNS / MMA_N;
 
 __device__ inline int warp_row() {
-  return warp_index() * MMA_M;
+  return warp_index() / COLUMN_WARPS * MMA_M;
+}
+
+__device__ inline int warp_column() {
+  return warp_index() % COLUMN_WARPS * WARP_COLUMNS;
 }
 
 __device__ inline int own_row(int side) {
@@ -78,11 +84,12 @@ struct OnlineSoftmax {
   }
 
   // Stores the warp's rows: as partial results under split-KV, and otherwise normalised and gated.
-  __device__ void store(const BlockInfo& block, const bf16* gates, int stride, Partial* partials, bf16* output) {
+  __device__ void store(const BlockInfo& block, const bf16* gates, int stride, const float* sinks, Partial* partials,
+                        bf16* output) {
     if constexpr (KV::ROTATES_VALUES) {
       hadamard_rows(outputs);  // it is linear, so partial results can be merged afterwards
     }
-    const int column = lane_index() % QUAD * 2;
+    const int column = warp_column() + lane_index() % QUAD * 2;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const float sum = warp_sum<QUAD>(sums[side]);
@@ -98,7 +105,7 @@ struct OnlineSoftmax {
           }
         }
       } else if (row < block.rows) {
-        const float inverse = 1.0f / sum;
+        const float inverse = 1.0f / (sum + sink_weight(sinks, block.head_of(row), row_max[side]));
         const bf16* own_gates = gates + block.offset_of(row, stride) + column;
         bf16* own_output = output + block.offset_of(row, HEADS * HEAD_SIZE) + column;
         u32 gate_pairs[OUTPUT_FRAGMENTS];

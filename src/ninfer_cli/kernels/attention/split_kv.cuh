@@ -6,7 +6,8 @@
 
 #include "common/pass.cuh"
 
-constexpr int MAX_SPLITS = 40;       // for one span; the blocks of any further ones are idle
+// For one span; the blocks of any further ones are idle. Wide heads are few, so they need more to fill a card.
+constexpr int MAX_SPLITS = HEAD_SIZE > 256 ? 64 : 40;
 constexpr float MIN_SCORE = -1e30f;  // finite, so that the difference of two is a number
 
 // One split's contribution to one head's output, before the division by the softmax sum.
@@ -15,6 +16,11 @@ struct __align__(16) Partial {
   float row_max;  // the base-2 exponent that its probabilities are relative to
   float sum;      // 0 if it saw no key, and then `values` may not be written
 };
+
+// Returns what a head's sink adds to a softmax sum that is relative to this base-2 exponent. Needs the parameter SINKS.
+__device__ inline float sink_weight(const float* sinks, int head, float exponent) {
+  return SINKS ? fast_exp2(fmaf(sinks[head], LOG2_E, -exponent)) : -0.0f;
+}
 
 struct SplitKv {
   const Context* contexts;

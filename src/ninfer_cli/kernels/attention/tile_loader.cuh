@@ -11,6 +11,7 @@ struct TileLoader {
   const BlockInfo& block;
   const int* page_table;
   const KV::Page* cache;
+  const KV::Page* overflow;
   int own_page = 0;  // each lane looks up one of the next parts, so that few copies wait for the page table
 
   // A part beyond the last key gets the last page.
@@ -20,8 +21,12 @@ struct TileLoader {
       const int own = index + lane_index();
       const int key = min(block.first_key_of(own / PARTS) + own % PARTS * PART_KEYS, block.keys - 1);
       own_page = RING_PAGES ? ring_page(block.span.slot, key) : page_table[key / PAGE_TOKENS];
+      if (const int spare = RING_PAGES ? overflow_page(block.span, key) : IN_RING; spare != IN_RING) {
+        own_page = ~spare;
+      }
     }
-    return cache[page_index(__shfl_sync(ALL_LANES, own_page, index % WARP), block.kv_head)];
+    const int page = __shfl_sync(ALL_LANES, own_page, index % WARP);
+    return RING_PAGES && page < 0 ? overflow[page_index(~page, block.kv_head)] : cache[page_index(page, block.kv_head)];
   }
 
   // The block starts a load, if it has that many, as one cp.async group.

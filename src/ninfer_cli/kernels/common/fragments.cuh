@@ -39,14 +39,15 @@ __device__ inline void mma_nt(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], co
   }
 }
 
-// sums[m][n] += sum over k < 16 of a[m][k] * rows[k][n].
+// sums[m][n] += sum over k < 16 of a[m][k] * rows[k][column + n].
 template <int FRAGMENTS, int STRIDE>
-__device__ inline void mma_nn(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], const operand (*rows)[STRIDE]) {
+__device__ inline void mma_nn(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], const operand (*rows)[STRIDE],
+                              int column = 0) {
   const int lane = lane_index();
 #pragma unroll
   for (int i = 0; i < FRAGMENTS; i += 2) {
     u32 b[4];
-    ldmatrix_x4_trans(b, &rows[lane % 16][(i + lane / 16) * MMA_N]);
+    ldmatrix_x4_trans(b, &rows[lane % 16][column + (i + lane / 16) * MMA_N]);
     mma(sums[i], a, b[0], b[1]);
     mma(sums[i + 1], a, b[2], b[3]);
   }

@@ -17,6 +17,8 @@ constexpr int VECTOR = VECTOR_BYTES / sizeof(bf16);
 
 #include "common/numeric.cuh"
 
+#include "common/activations.cuh"
+
 #include "formats/bfloat.cuh"
 #include "formats/grouped.cuh"
 #include "formats/matrix.cuh"

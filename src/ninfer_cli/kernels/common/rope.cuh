@@ -9,3 +9,20 @@ __device__ inline void rope_sincos(float angle, float& sine, float& cosine) {
   const float rest = fmaf(-turns, TURN_LOW, fmaf(-turns, TURN_HIGH, angle));
   sincospif(rest * (2.0f / TURN_HIGH), &sine, &cosine);
 }
+
+// The rotation of two neighbouring values.
+struct PairRotation {
+  float sine;
+  float cosine;
+
+  __device__ static PairRotation by(float angle, float amplitude) {
+    PairRotation unit;
+    rope_sincos(angle, unit.sine, unit.cosine);
+    return {unit.sine * amplitude, unit.cosine * amplitude};
+  }
+
+  // Takes them as bf16, and returns them as operands.
+  __device__ u32 apply(u32 pair) const {
+    return pack_operands(low_of(pair) * cosine - high_of(pair) * sine, high_of(pair) * cosine + low_of(pair) * sine);
+  }
+};

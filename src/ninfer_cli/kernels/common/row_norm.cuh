@@ -20,6 +20,12 @@ struct BlockRow {
     }
   }
 
+  // Replaces each vector with combine(it, the other row's).
+  template <class Combine>
+  __device__ void join(const BlockRow& other, Combine combine) {
+    each([&](Vector& value, int) { value = combine(value, other.values[&value - values]); });
+  }
+
   __device__ void load(const float* row) {
     each([&](Vector& value, int column) { value = Vector::load(row + column); });
   }
@@ -27,6 +33,16 @@ struct BlockRow {
   template <class Value>
   __device__ void store(Value* row) {
     each([&](Vector& value, int column) { value.store(row + column); });
+  }
+
+  __device__ void multiply(const BlockRow& other, float scale) {
+    join(other, [&](const Vector& value, const Vector& factor) { return value * factor * scale; });
+  }
+
+  __device__ float mean_square(WarpSums& scratch) {
+    float squares = 0.0f;
+    each([&](Vector& value, int) { squares += value.sum_of_squares(); });
+    return block_reduce(squares, scratch, Sum{}) / WIDTH;
   }
 
   // row = factor * rms(row).

@@ -8,8 +8,8 @@
 struct Outputs {
   void* values;
   int stride;
+  const float* factor;  // for AddResidual, and the biases for Biased
   // For AddResidual:
-  const float* factor;
   bf16* normed;
   float* squares;
 };
@@ -61,13 +61,33 @@ struct StoreFp32NoNorm : StoreFp32 {
   static constexpr bool APPLIES_NORM = false;
 };
 
+// What residual/add_branch.cu will add to the residual stream. Unlike logits, it may come from quantised activations.
+struct StoreBranch : StoreFp32NoNorm {};
+
 // Needs paired strips: gate rows on top, up rows below.
-struct StoreSwiglu : Store {
+template <class Activation>
+struct StoreGated : Store {
   __device__ static void finish(const Outputs& outputs, OutputCoord coord, Prepared, const float (&sums)[SIDES]) {
     if (coord.valid) {
       bf16* row = static_cast<bf16*>(outputs.values) + u64(coord.token) * outputs.stride;
-      row[coord.strip * SIDE_ROWS + coord.g] = to_bf16(silu(sums[0]) * sums[1]);
+      row[coord.strip * SIDE_ROWS + coord.g] = to_bf16(Activation::join(sums[0], sums[1]));
     }
+  }
+};
+
+using StoreSwiglu = StoreGated<Silu>;
+
+// Adds a bias to each row before a store.
+template <class Unbiased>
+struct Biased : Store {
+  using Prepared = float2;
+
+  __device__ static Prepared prepare(const Outputs& outputs, OutputCoord coord) {
+    return coord.valid ? make_float2(outputs.factor[coord.row(0)], outputs.factor[coord.row(1)]) : float2{};
+  }
+
+  __device__ static void finish(const Outputs& outputs, OutputCoord coord, Prepared bias, const float (&sums)[SIDES]) {
+    Unbiased::finish(outputs, coord, {}, {sums[0] + bias.x, sums[1] + bias.y});
   }
 };
 

@@ -1,7 +1,8 @@
 // The grouped GEMM of gemm/grouped.cu on Hopper's wgmma.
 //
-// Parameters: Weights (one expert's), HAS_SHARED, SharedWeights, GATHERS and CACHED, as in gemm/grouped.cu; TILE_M (the
-// most pairs of a group), and the pipeline's DEPTH, STAGE_TILES and STRIP_BYTES (of a strip in a stage).
+// Parameters: Weights (one expert's), HAS_SHARED, SharedWeights, GATHERS and CACHED, as in gemm/grouped.cu; Activation,
+// BIASED, TILE_M (the most pairs of a group), and the pipeline's DEPTH, STAGE_TILES and STRIP_BYTES (of a strip in a
+// stage).
 // Grid: (at most one block an SM). Blocks take *items* in turn: BLOCK_STRIPS strips for one group.
 //
 // The last warpgroup loads, and runs on into the next item while the others multiply and store. The inputs' columns are
@@ -15,7 +16,9 @@
 constexpr int GROUP_WARPS = WARPGROUP / WARP;
 constexpr int CONSUMERS = THREADS / WARPGROUP - 1;
 constexpr int BLOCK_STRIPS = CONSUMERS * GROUP_WARPS;
-constexpr int BLOCKS_N = Weights::ROWS / (BLOCK_STRIPS * TILE_ROWS);
+constexpr int STRIPS = Weights::ROWS / TILE_ROWS;
+constexpr int BLOCKS_N = ceil_div(STRIPS, BLOCK_STRIPS);
+constexpr bool EVEN_N = STRIPS % BLOCK_STRIPS == 0;  // otherwise the last block repeats a strip, and does not store it
 constexpr int ROW_THREADS = SWIZZLE_COLUMNS / VECTOR;  // the producers that copy a row
 constexpr int ITER_ROWS = WARPGROUP / ROW_THREADS;
 constexpr int OUTPUT_WIDTH = GATHERS ? Weights::ROWS / 2 : Weights::ROWS;
@@ -28,7 +31,7 @@ constexpr int PRODUCER_REGISTERS = 32;
 constexpr int CONSUMER_REGISTERS = 112;
 constexpr int FRAGMENTS_STEP = TILE_M <= 32 ? 1 : 2;  // between the widths of wgmma that a group may take
 constexpr int MIN_FRAGMENTS = EXACT ? FRAGMENTS_STEP : 4;
-static_assert(BLOCK_STRIPS <= ITER_ROWS);
+static_assert(BLOCK_STRIPS <= ITER_ROWS && STRIPS % GROUP_WARPS == 0);
 
 struct Shared {
   SwizzledTile<TILE_M> inputs[DEPTH][STAGE_TILES];
@@ -73,10 +76,11 @@ struct Producer {
 
   // The first thread of each row also loads a strip.
   template <class Seg>
-  __device__ void load(const u8* strips) {
+  __device__ void load(MatrixSlice slice) {
     using Format = typename Seg::Format;
     constexpr int TILES = Seg::STAGE_TILES;
-    const u8* weights = strips + row * TileRange<Format>::bytes(Weights::STRIP_TILES);
+    const int strip = EVEN_N ? row : min(row, slice.strips - 1);
+    const u8* weights = slice.bytes + strip * TileRange<Format>::bytes(Weights::STRIP_TILES);
 #pragma unroll 1
     for (int k_step = 0; k_step < Weights::STRIP_TILES / TILES; ++k_step, cursor.advance()) {
       Mbarrier& full = shared.full[cursor.stage];
@@ -103,17 +107,19 @@ struct Producer {
 // and 2w + 1 of every strip, which are neighbours in the order of the next GEMM's inputs.
 struct Consumer {
   bf16* output;
+  const float* biases;
   Shared& shared = swizzled_memory<Shared>();
   const int quad = threadIdx.x / WARPGROUP;
   const int warp = warp_index() % GROUP_WARPS;
   Cursor cursor = {};
 
+  static constexpr int PAIR_LANES = 2 * ROW_LANES;
+  const int strip = quad * GROUP_WARPS + (GATHERS ? lane_index() / PAIR_LANES : warp);
+  const int lane = GATHERS ? warp * PAIR_LANES + lane_index() % PAIR_LANES : lane_index();  // in that strip's tiles
+
   // `index` counts the parts of the warp's tiles in the stage.
   template <class Format, int PARTS>
   __device__ Operands<PARTS, EXACT> decode(int index) const {
-    constexpr int PAIR_LANES = 2 * ROW_LANES;
-    const int strip = quad * GROUP_WARPS + (GATHERS ? lane_index() / PAIR_LANES : warp);
-    const int lane = GATHERS ? warp * PAIR_LANES + lane_index() % PAIR_LANES : lane_index();
     const Tile tile = TileRange<Format>::decode(shared.tiles[cursor.stage][strip], index / PARTS, lane);
     return Operands<PARTS, EXACT>::of(tile, index % PARTS);
   }
@@ -140,12 +146,17 @@ struct Consumer {
   }
 
   // Transposes a fragment, so that four neighbouring lanes store neighbouring columns of one pair's row.
-  __device__ void store(const float (&fragment)[4], bf16* row, bool valid) const {
+  __device__ void store(const float (&fragment)[4], float2 bias, bf16* row, bool valid) const {
     constexpr float SCALE = EXACT ? GAIN : 1.0f;
-    const float sums[4] = {fragment[0] * SCALE, fragment[1] * SCALE, fragment[2] * SCALE, fragment[3] * SCALE};
+    float sums[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sums[i] = BIASED ? fmaf(fragment[i], SCALE, i < 2 ? bias.x : bias.y) : fragment[i] * SCALE;
+    }
     const int c = lane_index() % ROW_LANES;
     if constexpr (GATHERS) {
-      const u32 products = movmatrix_trans(pack_bf16x2(silu(sums[0]) * sums[2], silu(sums[1]) * sums[3]));
+      const u32 products =
+          movmatrix_trans(pack_bf16x2(Activation::join(sums[0], sums[2]), Activation::join(sums[1], sums[3])));
       if (valid) {
         store_as(row + (quad * GROUP_WARPS + warp) * SIDE_ROWS + 2 * c, products);
       }
@@ -177,11 +188,16 @@ struct Consumer {
       multiply_stage<Seg>(sums, unscaled);
       shared.empty[cursor.stage].arrive_as_warp();
     }
+    if (!EVEN_N && block_n * BLOCK_STRIPS + strip >= STRIPS) {
+      return;
+    }
+    const float* own = biases + group.expert * Weights::ROWS + (block_n * BLOCK_STRIPS + strip) * TILE_ROWS;
+    const float2 bias = BIASED ? make_float2(own[lane / ROW_LANES], own[SIDE_ROWS + lane / ROW_LANES]) : float2{};
     const int g = lane_index() / ROW_LANES;
-    bf16* row = output + u64(group.first + g) * OUTPUT_WIDTH + block_n * (OUTPUT_WIDTH / BLOCKS_N);
+    bf16* row = output + u64(group.first + g) * OUTPUT_WIDTH + block_n * BLOCK_STRIPS * (OUTPUT_WIDTH / STRIPS);
 #pragma unroll
     for (int i = 0; i < FRAGMENTS; ++i) {
-      store(sums[i], row + i * FRAGMENT_TOKENS * OUTPUT_WIDTH, i * FRAGMENT_TOKENS + g < group.pairs);
+      store(sums[i], bias, row + i * FRAGMENT_TOKENS * OUTPUT_WIDTH, i * FRAGMENT_TOKENS + g < group.pairs);
     }
   }
 };
@@ -200,7 +216,7 @@ __device__ inline void for_items(const Group* groups, int max_groups, Visit visi
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     gemm_grouped_wgmma(const u8* experts, int expert_stride, const u8* shared_expert, const Group* groups,
-                       int max_groups, const int* members, const bf16* input, bf16* output) {
+                       int max_groups, const int* members, const bf16* input, bf16* output, const float* biases) {
   Shared& shared = swizzled_memory<Shared>();
   if (threadIdx.x < DEPTH) {
     shared.full[threadIdx.x].init(WARPGROUP + BLOCK_STRIPS);
@@ -217,7 +233,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     Producer producer = {members, input};
     for_items(groups, max_groups, [&](Group group, int block_n) {
       producer.find_rows(group);
-      auto load = [&](auto segment, MatrixSlice slice) { producer.load<decltype(segment)>(slice.bytes); };
+      auto load = [&](auto segment, MatrixSlice slice) { producer.load<decltype(segment)>(slice); };
       if (HAS_SHARED && group.expert == SHARED_EXPERT) {
         SharedWeights::with_slice(shared_expert, block_n, load);
       } else {
@@ -230,7 +246,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if constexpr (TRADES_REGISTERS) {
       setmaxnreg_inc<CONSUMER_REGISTERS>();
     }
-    Consumer consumer = {output};
+    Consumer consumer = {output, biases};
     for_items(groups, max_groups, [&](Group group, int block_n) {
       if (HAS_SHARED && group.expert == SHARED_EXPERT) {
         SharedWeights::with_slice(nullptr, 0, [&](auto segment, MatrixSlice) {

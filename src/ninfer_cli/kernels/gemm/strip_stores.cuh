@@ -23,8 +23,9 @@ struct StripOutputs {
     bottom.store(at<float>(token, strip * TILE_ROWS + SIDE_ROWS));
   }
 
-  __device__ void store(StoreSwiglu, int token, int strip, const Vector& gate, const Vector& up) const {
-    const Vector product = gate.map([](float x) { return silu(x); }) * up;
+  template <class Activation>
+  __device__ void store(StoreGated<Activation>, int token, int strip, const Vector& gate, const Vector& up) const {
+    const Vector product = joined<Activation>(gate, up);
     product.store(at<bf16>(token, strip * SIDE_ROWS));
     if (swizzled_copy.values) {
       swizzled_copy.store(token, strip * SIDE_ROWS, product);

@@ -1,7 +1,7 @@
-// output = silu(gate) * up, for GEMMs without the SwiGLU epilogue.
+// Joins gates and ups, for GEMMs without that epilogue.
 //
-// Parameters: GATE_STEP and UP_OFFSET. The i-th eight gate values start at column i * GATE_STEP, and their up values
-// UP_OFFSET further: 16 and 8 for paired strips.
+// Parameters: Activation, GATE_STEP and UP_OFFSET. The i-th eight gate values start at column i * GATE_STEP, and their
+// up values UP_OFFSET further: 16 and 8 for paired strips.
 // Grid: (width / (THREADS * VECTOR), tokens).
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int run = blockIdx.x * THREADS + threadIdx.x;
   if (run < width / VECTOR) {
     const bf16* gate = input + u64(blockIdx.y) * input_stride + run * GATE_STEP;
-    const Vector product = Vector::load(gate).map([](float x) { return silu(x); }) * Vector::load(gate + UP_OFFSET);
+    const Vector product = joined<Activation>(Vector::load(gate), Vector::load(gate + UP_OFFSET));
     product.store(output + u64(blockIdx.y) * output_stride + run * VECTOR);
   }
 }

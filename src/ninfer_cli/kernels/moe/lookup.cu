@@ -51,7 +51,7 @@ __device__ inline void swap_places(CacheEntry& evicted, CacheEntry& admitted) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     moe_lookup(const float* scores, int tokens, Choices* choices, CacheEntry* entries, int gemv, Counters* counters,
-               int counted) {
+               int counted, const RoutingTable* table) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) {  // entries are an earlier pass's data
@@ -65,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   pdl_wait();
   const Counters before = *counters;
   if (scores && warp_index() < tokens) {
-    Routing{scores}.choose(warp_index(), choices[warp_index()]);
+    Routing{scores, table}.choose(warp_index(), choices[warp_index()]);
   }
   __syncthreads();
   for (int pair = threadIdx.x; pair < tokens * TOP_K; pair += THREADS) {

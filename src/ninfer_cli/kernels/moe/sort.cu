@@ -108,7 +108,7 @@ __device__ inline int group_experts(Counters& counters, int tokens, int group_pa
 extern "C" __global__ void __launch_bounds__(THREADS)
     moe_sort(const float* scores, int tokens, Choices* choices, Counters* counters, int* ranks, int* starts,
              int* members, Group* groups, int max_groups, int group_pairs, int with_shared, const float* residual,
-             const float* factor, float eps, bf16* normed, int permuted) {
+             const float* factor, float eps, bf16* normed, int permuted, const RoutingTable* table) {
   pdl_launch_dependents();
   pdl_wait();
   const int token = blockIdx.x * WARPS + warp_index();
@@ -119,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     return;
   }
   if (token < tokens) {
-    const int expert = Routing{scores}.choose(token, choices[token]).expert;
+    const int expert = Routing{scores, table}.choose(token, choices[token]).expert;
     if (lane_index() < TOP_K) {
       const int rank = atomicAdd(&counters->pairs[expert].value, 1);
       ranks[token * TOP_K + lane_index()] = rank;

@@ -1,31 +1,27 @@
-// Top-k and softmax over a token's router scores. One warp does it, and lane k ends with choice k.
+// The top-k of a token's router scores. One warp does it, and lane k ends with choice k.
 //
-// Needs EXPERTS, TOP_K, STRIDE (of a row of scores) and SHARED_SCORE_COLUMN (of a shared expert's score in it, if any).
+// Needs EXPERTS, TOP_K, STRIDE (of a row of scores), SHARED_SCORE_COLUMN (of a shared expert's score in it, or 0 if its
+// weight is 1), and the parameters of moe/scoring.cuh.
 #pragma once
 
 #include "moe/common.cuh"
-#include "sample/rank.cuh"
+#include "moe/scoring.cuh"
 
-constexpr int LANE_EXPERTS = ceil_div(EXPERTS, WARP);
 static_assert(TOP_K < WARP && TOP_K <= EXPERTS);
 
 using Choices = Choice[TOP_K + 1];
 
 struct Routing {
   const float* scores;
+  const RoutingTable* table;
   const Choices* choices;  // null unless moe/route.cu has run
 
   // Returns the sort key of choice `lane`, for the first `count`. Even a NaN has a key of its own, so the choices are
   // distinct experts.
   __device__ u64 rank(int token, int count = TOP_K) const {
-    constexpr u32 TAKEN = 0;
-    const float* row = scores + u64(token) * STRIDE;
-    u32 keys[LANE_EXPERTS];
-#pragma unroll
-    for (int i = 0; i < LANE_EXPERTS; ++i) {
-      const int expert = i * WARP + lane_index();
-      keys[i] = expert < EXPERTS ? key_of(row[expert]) : TAKEN;
-    }
+    constexpr u32 TAKEN = NO_KEY;
+    Keys keys;
+    load_keys(keys, scores + u64(token) * STRIDE, table);
     u64 own = 0;
 #pragma unroll
     for (int choice = 0; choice < TOP_K && choice < count; ++choice) {
@@ -53,12 +49,12 @@ struct Routing {
   // Returns the lane's own choice, if it has one.
   __device__ Choice choose(int token, Choices& chosen) const {
     const int lane = lane_index();
-    const float shared_score = scores[u64(token) * STRIDE + SHARED_SCORE_COLUMN];
+    const float* row = scores + u64(token) * STRIDE;
+    const float shared_score = row[SHARED_SCORE_COLUMN];
     const u64 own = rank(token);
-    const float top_score = __shfl_sync(ALL_LANES, score_of(own), 0);
-    const float weight = lane < TOP_K ? expf(score_of(own) - top_score) : 0.0f;
-    const float total = warp_sum(weight);
-    const Choice choice = lane < TOP_K ? Choice{id_of(own), weight / total} : Choice{0, sigmoid(shared_score)};
+    const float weight = weight_of(own, lane < TOP_K, row, table);
+    const float shared_weight = SHARED_SCORE_COLUMN ? sigmoid(shared_score) : 1.0f;
+    const Choice choice = lane < TOP_K ? Choice{id_of(own), weight} : Choice{0, shared_weight};
     if (lane <= TOP_K) {
       chosen[lane] = choice;
     }
@@ -89,10 +85,5 @@ struct Routing {
     }
     __syncthreads();
     return smem;
-  }
-
-  // Returns the high half of a sort key. Any NaN sorts first, so that it reaches the weights.
-  __device__ static u32 key_of(float score) {
-    return score == score ? rank_of(score, 0) >> 32 : ~0u;
   }
 };

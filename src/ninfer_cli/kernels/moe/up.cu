@@ -1,8 +1,8 @@
-// silu(gate h) * (up h) as GEMVs, for any shared expert and each of a token's experts, side by side in an output row.
+// activation(gate h, up h) as GEMVs, for any shared expert and each of a token's experts, side by side in one row.
 //
 // Parameters: Weights (one expert's gate and up), RUNS (its outputs / 8) and PAIRED; the same three for the shared
-// expert, with no runs if there is none; WARP_BUFFER_BYTES, CACHED, BLOCKS_PER_SM (as in moe/down.cu), and those of
-// moe/top_k.cuh.
+// expert, with no runs if there is none; Activation; BIASED, WARP_BUFFER_BYTES, CACHED, BLOCKS_PER_SM (as in
+// moe/down.cu), and those of moe/top_k.cuh.
 // Grid: (the shared expert's runs and then those of the TOP_K chosen, tokens). Warps divide a run along K.
 
 #include "moe/top_k.cuh"
@@ -37,7 +37,8 @@ __device__ inline float2 multiply_run(Location matrix, int run, const bf16* inpu
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     moe_up(const u8* experts, int expert_stride, const u8* shared_expert, const float* scores,
-           const Choices* choices, const bf16* normed, const float* squares, float eps, bf16* output) {
+           const Choices* choices, const bf16* normed, const float* squares, float eps, bf16* output,
+           const RoutingTable* table, const float* biases) {
   Shared& shared = shared_memory<Shared>();
   const int token = blockIdx.y;
   const int chosen_run = int(blockIdx.x) - SHARED_RUNS;
@@ -58,13 +59,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     }
   };
   float2 own;
+  float2 bias = {};
   if (SHARED_RUNS > 0 && chosen_run < 0) {
     own = multiply_run<SharedWeights, SHARED_PAIRED>(resident(shared_expert), blockIdx.x, input, smem, ready);
   } else {
     pdl_wait();
-    const Routing routing = {scores, choices};
+    const Routing routing = {scores, table, choices};
     const int chosen = routing.expert(token, chosen_run / RUNS, shared.expert);
     const Location expert = locate<CACHED>(experts, expert_stride, chosen);
+    if (BIASED && threadIdx.x < SIDE_ROWS) {
+      const float* gate = biases + chosen * Weights::ROWS + chosen_run % RUNS * (PAIRED ? TILE_ROWS : SIDE_ROWS);
+      bias = make_float2(gate[threadIdx.x], gate[threadIdx.x + (PAIRED ? SIDE_ROWS : Weights::ROWS / 2)]);
+    }
     own = multiply_run<Weights, PAIRED>(expert, chosen_run % RUNS, input, smem, ready);
   }
   float sum = 0.0f;
@@ -86,6 +92,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
       gate += shared.sums[warp][threadIdx.x].x;
       up += shared.sums[warp][threadIdx.x].y;
     }
-    output[(token * gridDim.x + blockIdx.x) * SIDE_ROWS + threadIdx.x] = to_bf16(silu(gate * scale) * (up * scale));
+    gate = BIASED ? fmaf(gate, scale, bias.x) : gate * scale;
+    up = BIASED ? fmaf(up, scale, bias.y) : up * scale;
+    output[(token * gridDim.x + blockIdx.x) * SIDE_ROWS + threadIdx.x] = to_bf16(Activation::join(gate, up));
   }
 }

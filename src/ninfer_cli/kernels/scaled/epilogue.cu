@@ -24,9 +24,10 @@ __device__ inline void finish(StoreAnyFp32, const ScaledSums& sums, int column, 
   sums.from(column).store(static_cast<float*>(output) + at);
 }
 
-__device__ inline void finish(StoreSwiglu, const ScaledSums& sums, int column, void* output, u64 at) {
-  const Vector gates = sums.from(SIDES * column).map([](float x) { return silu(x); });
-  (gates * sums.from(SIDES * column + SIDE_ROWS)).store(static_cast<bf16*>(output) + at);
+template <class Activation>
+__device__ inline void finish(StoreGated<Activation>, const ScaledSums& sums, int column, void* output, u64 at) {
+  const Vector product = joined<Activation>(sums.from(SIDES * column), sums.from(SIDES * column + SIDE_ROWS));
+  product.store(static_cast<bf16*>(output) + at);
 }
 
 __device__ inline void finish(AddResidual, const ScaledSums& sums, int column, void* output, u64 at) {

@@ -10,7 +10,8 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
 from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_DRAFTS
 from ninfer_cli.ops.cuda.attention.launch import AttentionLayer
-from ninfer_cli.ops.cuda.gemm.launch import THREADS, Hidden, Norm
+from ninfer_cli.ops.cuda.gemm.epilogues import Norm
+from ninfer_cli.ops.cuda.gemm.launch import THREADS, Hidden
 from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16, STORE_FP32_NO_NORM
 from ninfer_cli.ops.cuda.ops import CudaOps
 from ninfer_cli.ops.cuda.runtime.inputs import TOKEN, Inputs, PassShape

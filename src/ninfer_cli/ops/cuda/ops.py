@@ -9,14 +9,18 @@ from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.gpu.device import Device, Kernel, Pointer
 from ninfer_cli.ops.backend import Residency
 from ninfer_cli.ops.config import BackendConfig
-from ninfer_cli.ops.cuda.attention.launch import AttentionLayer
+from ninfer_cli.ops.cuda.attention.latent import LatentLayer
+from ninfer_cli.ops.cuda.attention.launch import MAX_HEAD_SIZE, AttentionLayer
+from ninfer_cli.ops.cuda.attention.wide import WideLayer
 from ninfer_cli.ops.cuda.delta import DeltaLayer
 from ninfer_cli.ops.cuda.gemm.configs.large_m import MEDIUM_TILE_M
 from ninfer_cli.ops.cuda.gemm.configs.small_m import MAX_SMALL_M
+from ninfer_cli.ops.cuda.gemm.epilogues import AnyMatrix, FinishedMatrix, Finisher, Norm
 from ninfer_cli.ops.cuda.gemm.fp4 import has_fp4, suits_fp4
-from ninfer_cli.ops.cuda.gemm.launch import THREADS, GemmLauncher, Hidden, Norm
+from ninfer_cli.ops.cuda.gemm.launch import THREADS, GemmLauncher, Hidden
 from ninfer_cli.ops.cuda.gemm.tiling import MIN_CODE_BITS, main_segment
 from ninfer_cli.ops.cuda.gemm.transforms import unify_transforms
+from ninfer_cli.ops.cuda.moe.branches import BranchedMoe
 from ninfer_cli.ops.cuda.moe.launch import ExpertWeights, MoeLayer, MoeWeights, SharedWeights
 from ninfer_cli.ops.cuda.offload.expert_cache import ExpertCache
 from ninfer_cli.ops.cuda.offload.streaming import MatrixStreamer
@@ -25,15 +29,16 @@ from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, Rows, Workspace
 from ninfer_cli.ops.cuda.sampling import upcoming_of
-from ninfer_cli.ops.cuda.support import require_kernels
+from ninfer_cli.ops.cuda.support import OF_A_GATED_MATRIX, require_kernels, require_steps
 from ninfer_cli.ops.cuda.weights import layout
 from ninfer_cli.ops.cuda.weights.decoders import CODE_BITS
 from ninfer_cli.ops.cuda.weights.layout import Matrix
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Epilogue, Floats, Moe, Role
+from ninfer_cli.ops.protocol import NO_EPILOGUE, Attention, DeltaNet, Epilogue, Floats, Moe, Role
 from ninfer_cli.ops.yarn import stretched
 
 LOGITS_ROWS = MEDIUM_TILE_M
 """`hidden_logits` multiplies this many rows at a time."""
+AnyAttention = AttentionLayer | WideLayer | LatentLayer
 
 
 class CudaOps:
@@ -68,16 +73,20 @@ class CudaOps:
     def gated_matrix(self, gate: Parameter, up: Parameter, role: Role = Role.OTHER) -> Matrix:
         return self._declare((gate, up), lambda stored: layout.pair(*stored), role)
 
-    def with_epilogue(self, matrix: Matrix, epilogue: Epilogue) -> Matrix:
+    def with_epilogue(self, matrix: Matrix, epilogue: Epilogue) -> FinishedMatrix:
         require_kernels(epilogue)
-        return matrix
+        return FinishedMatrix(matrix, Finisher(self.workspace, epilogue))
 
     def norm(self, factor: Floats, eps: float) -> Norm:
         return Norm(self.workspace.constant(factor), float(eps))
 
-    def attention_layer(self, attention: Attention) -> AttentionLayer:
+    def attention_layer(self, attention: Attention) -> AnyAttention:
         require_kernels(attention)
         attention = stretched(attention, self.workspace.config.yarn)
+        if attention.latent:
+            return LatentLayer(self.workspace, self.dispatcher, self.gemms, attention, self.matrix)
+        if attention.head_size > MAX_HEAD_SIZE:
+            return WideLayer(self.workspace, self.dispatcher, attention)
         return AttentionLayer(self.workspace, self.dispatcher, attention, self._numerics.kv_dtype)
 
     def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
@@ -85,45 +94,58 @@ class CudaOps:
         self.delta_layers.append(DeltaLayer(self.workspace, self.dispatcher, delta, len(self.delta_layers)))
         return self.delta_layers[-1]
 
-    def moe_layer(self, moe: Moe) -> MoeLayer:
+    def moe_layer(self, moe: Moe) -> MoeLayer | BranchedMoe:
         require_kernels(moe)
+        router = self.matrix(*moe.routers)
+        shared = moe.shared and SharedWeights(self.gated_matrix(*moe.shared[:2]), self.matrix(moe.shared.down))
         weights = MoeWeights(
-            router=self.matrix(*moe.routers),
+            router=router,
             ups=ExpertWeights.of([layout.pair(expert.gate, expert.up) for expert in moe.experts]),
             downs=ExpertWeights.of([layout.stack([expert.down]) for expert in moe.experts]),
-            shared=moe.shared and SharedWeights(self.gated_matrix(*moe.shared[:2]), self.matrix(moe.shared.down)),
+            shared=None if moe.norms else shared,
             top_k=moe.top_k,
         )
         cache = self.expert_cache if self.workspace.config.host_experts else None
-        for matrix in (weights.router, *(weights.shared or ())):
+        for matrix in (router, *(shared or ())):
             self.streamer.keep(matrix)
         for experts in (weights.ups, weights.downs):
             size = experts.matrix.shape.size
             experts.matrix.buffer = self.workspace.weights(size, Residency.HOST if cache else Residency.DEVICE)
             self.expert_bytes += size
             self.matrices[experts] = experts.matrix
-        return MoeLayer(self.workspace, self.dispatcher, self.gemms, weights, cache)
+        layer = MoeLayer(self.workspace, self.dispatcher, self.gemms, moe, weights, cache)
+        return BranchedMoe(self.workspace, self.gemms, moe, layer, shared) if moe.norms and shared else layer
 
-    def embed(self, batch: Inputs, table: Matrix, norm: Norm) -> Hidden:
+    def embed(self, batch: Inputs, table: AnyMatrix, norm: Norm) -> Hidden:
         return self.gemms.embed(batch, self.upcoming, table, norm)
 
-    def linear(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
+    def linear(self, hidden: Hidden, matrix: AnyMatrix) -> list[Rows]:
+        if isinstance(matrix, FinishedMatrix):
+            require_steps(matrix.finisher.epilogue, (), "a projection")
+            matrix = matrix.matrix
         with self.streamer.reading(matrix):
             return self.gemms.linear(hidden, matrix)
 
-    def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
+    def swiglu(self, hidden: Hidden, matrix: AnyMatrix) -> Rows:
+        epilogue = NO_EPILOGUE
+        if isinstance(matrix, FinishedMatrix):
+            epilogue, matrix = matrix.finisher.epilogue, matrix.matrix
+            require_steps(epilogue, OF_A_GATED_MATRIX, "a gated MLP")
         with self.streamer.reading(matrix):
-            return self.gemms.swiglu(hidden, matrix)
+            return self.gemms.swiglu(hidden, matrix, epilogue.activation)
 
-    def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
+    def add_linear(self, hidden: Hidden, rows: Rows, matrix: AnyMatrix, norm: Norm) -> Hidden:
+        if isinstance(matrix, FinishedMatrix):
+            with self.streamer.reading(matrix.matrix):
+                return self.gemms.add_branch(hidden, rows, matrix, norm)
         with self.streamer.reading(matrix):
             return self.gemms.add_linear(hidden, rows, matrix, norm)
 
-    def add_moe(self, hidden: Hidden, layer: MoeLayer, norm: Norm) -> Hidden:
+    def add_moe(self, hidden: Hidden, layer: MoeLayer | BranchedMoe, norm: Norm) -> Hidden:
         return layer.add(hidden, norm)
 
     def attend(
-        self, batch: Inputs, layer: AttentionLayer, query: Rows, key: Rows, value: Rows, gate: Rows | None
+        self, batch: Inputs, layer: AnyAttention, query: Rows, key: Rows, value: Rows, gate: Rows | None
     ) -> Rows:
         return layer.attend(batch, query, key, value, gate)
 
@@ -138,7 +160,7 @@ class CudaOps:
         arguments = (hidden.residual, features.pointer + index * width * BF16_BYTES, features.stride)
         self.workspace.launch(Kernel.of("draft/features", THREADS, WIDTH=width), (tokens, 1, 1), *arguments)
 
-    def hidden_logits(self, hidden: Hidden, head: Matrix) -> Floats:
+    def hidden_logits(self, hidden: Hidden, head: AnyMatrix) -> Floats:
         """Multiply a residual stream by any head, and wait for the logits."""
         logits = np.empty((hidden.normed.tokens, head.shape.rows), np.float32)
         for first in range(0, len(logits), LOGITS_ROWS):

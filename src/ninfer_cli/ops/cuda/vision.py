@@ -15,7 +15,8 @@ from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.configs import MAX_DECODE_TOKENS, AttentionShape
 from ninfer_cli.ops.cuda.attention.launch import HEAD_ALIGNMENT, MAX_HEAD_SIZE, FlashAttention
-from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden, Norm
+from ninfer_cli.ops.cuda.gemm.epilogues import Norm
+from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden
 from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher, SingleConfigDispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import CONTEXT, SPAN, Inputs, PassShape

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.engine.cache.disk.formats import BLOCK_MAGIC, Record
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
@@ -14,8 +15,10 @@ from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.stage import StageDevice
 from tests.emulator import EmulatedDevice
 from tests.engine.cache.disk.runtimes import GREEDY, answer, files, on_disk, settle, toy_on_disk
+from tests.golden import far_families
 from tests.golden.models import VOCABULARY, seeded_artifact
 from tests.support.backends import EMULATOR, GPU, REFERENCE, BackendKind
+from tests.support.random_models import random_artifact
 from tests.support.waiting import eventually
 
 
@@ -59,12 +62,16 @@ def case(backend, name, drafter, kv_dtype, label=""):
     [
         *(case(REFERENCE, *model, "bf16") for model in MODELS),
         *(case(backend, *each) for backend in (EMULATOR, GPU) for each in CASES),
+        *(case(backend, name, None, "bf16") for backend in (EMULATOR, GPU) for name in ("gpt_oss", "deepseek_v3")),
         *(case(backend, "qwen35", "mtp", "bf16", "-stages") for backend in (EMULATED_STAGES, GPU_STAGES)),
     ],
 )
 def test_an_entry_s_bytes_do_not_depend_on_earlier_conversations(folder, backend, name, drafter, kv_dtype):
     """Each earlier conversation fills the pages and the slot that the entry then gets. What stays must still serve."""
-    artifact = seeded_artifact(name, drafters=(drafter,) if drafter else ())
+    if name in far_families.CHECKPOINTS:
+        artifact = random_artifact(artifact_config(far_families.CHECKPOINTS[name] | {"vocab_size": VOCABULARY}), "bf16")
+    else:
+        artifact = seeded_artifact(name, drafters=(drafter,) if drafter else ())
     prompt, written = text(70, 0), []
 
     def start(seed):

@@ -54,7 +54,7 @@ class AttentionShape:
 
     @property
     def supports_wgmma(self) -> bool:
-        return self.causal and not self.window and self.head_size % SWIZZLE_COLUMNS == 0
+        return self.causal and self.head_size % SWIZZLE_COLUMNS == 0
 
     @property
     def parameters(self) -> dict[str, int]:
@@ -191,7 +191,8 @@ class AttentionOperation:
     @property
     def key(self) -> str:
         shape, phase = self.geometry, "decode" if self.decode else "prefill"
-        return f"attention/{phase}/{shape.kv_dtype}/{shape.heads}x{shape.kv_heads}x{shape.head_size}"
+        window = f"/window{shape.window}" if shape.window else ""
+        return f"attention/{phase}/{shape.kv_dtype}/{shape.heads}x{shape.kv_heads}x{shape.head_size}{window}"
 
     @property
     def buckets(self) -> tuple[int, ...]:

@@ -1,17 +1,18 @@
 """Launches attention over the paged KV cache."""
 
+from collections.abc import Hashable, Sequence
 from functools import cache, partial
 from math import e, log2, sqrt
+from typing import Protocol
 
 import numpy as np
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.gpu.device import NULL, Kernel, Pointer
+from ninfer_cli.gpu.device import NULL, Argument, Grid, Kernel, Pointer
 from ninfer_cli.ops.batch import MAX_VERIFIED_TOKENS, PAGE_TOKENS
 from ninfer_cli.ops.config import check_kv_dtype
 from ninfer_cli.ops.cuda.attention.configs import (
     MAX_DECODE_TOKENS,
-    AttentionConfig,
     AttentionOperation,
     AttentionShape,
     DecodeConfig,
@@ -21,7 +22,7 @@ from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, WARP, Rows, Workspace, ceil_div
-from ninfer_cli.ops.protocol import Attention
+from ninfer_cli.ops.protocol import Attention, Floats
 from ninfer_cli.ops.stale_bytes import Flags, Region
 
 HEAD_ALIGNMENT = 16
@@ -33,17 +34,61 @@ MERGE_WARPS = 8
 MAX_SPLITS = 40
 """The split-KV limit for one span, as in `kernels/attention/split_kv.cuh`."""
 PARTIAL_HEADER_BYTES = 16
+MIN_WINDOW_SPLIT_KEYS = 128
+"""Split-KV leaves each split this much of a sliding window."""
+RING_STORE_THREADS = 512
+
+
+class FlashConfig(Hashable, Protocol):
+    """What a launch needs of a kernel config."""
+
+    @property
+    def path(self) -> str: ...
+    @property
+    def threads(self) -> int: ...
+    @property
+    def block_m(self) -> int: ...
+    @property
+    def block_n(self) -> int: ...
+    @property
+    def stages(self) -> int: ...
+    @property
+    def blocks_per_sm(self) -> int: ...
+
+    def shared_bytes(self, geometry: AttentionShape) -> int: ...
 
 
 class FlashAttention:
     """Launches attention, and the split-KV merge, once the queries and the KV cache are prepared."""
 
-    def __init__(self, workspace: Workspace, dispatcher: Dispatcher, geometry: AttentionShape) -> None:
+    _max_splits = MAX_SPLITS
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        dispatcher: Dispatcher,
+        geometry: AttentionShape,
+        score_scale: float | None = None,
+        sinks: Floats | None = None,
+        parameters: tuple[tuple[str, int], ...] = (),
+    ) -> None:
+        """`parameters` are any that only a subclass's kernel has."""
         self._workspace = workspace
         self._dispatcher = dispatcher
         self._geometry = geometry
+        self._scale = log2(e) / sqrt(geometry.head_size) if score_scale is None else log2(e) * score_scale
+        self._sinks = None if sinks is None else workspace.constant(sinks)
+        self._parameters = parameters
 
-    def attend(self, inputs: Inputs, cache: Pointer, query: Rows, gate: Rows | None) -> Rows:
+    def attend(
+        self, inputs: Inputs, cache: Pointer, query: Rows, gate: Rows | None, last: Sequence[Argument] = (NULL,)
+    ) -> Rows:
+        """`last` are the kernel's last arguments. For most, that is the overflow of `attention/ring.cuh`."""
+        for part in inputs.parts:
+            output = self._attend(part, cache, query, gate, last)
+        return output
+
+    def _attend(self, inputs: Inputs, cache: Pointer, query: Rows, gate: Rows | None, last: Sequence[Argument]) -> Rows:
         workspace, geometry, shape = self._workspace, self._geometry, inputs.shape
         rows = shape.longest * geometry.heads // geometry.kv_heads
         config = self._config(shape)
@@ -51,7 +96,7 @@ class FlashAttention:
         wanted_blocks = workspace.card.sm_count * config.blocks_per_sm
         extra_splits = self._extra_splits(shape, wanted_blocks // geometry.kv_heads, row_blocks)
         # Partial results need rows for one wave of blocks, and for what one span or an uneven pass adds to that.
-        beyond = max(MAX_SPLITS * MAX_DECODE_TOKENS, workspace.config.slots) * geometry.heads
+        beyond = max(self._max_splits * MAX_DECODE_TOKENS, workspace.config.slots) * geometry.heads
         partial_rows = wanted_blocks * config.block_m + beyond
         partials = workspace.scratch(
             Scratch.ATTENTION_PARTIALS, partial_rows * (geometry.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES)
@@ -59,23 +104,25 @@ class FlashAttention:
 
         output = workspace.rows(Scratch.ACTIVATIONS, shape.tokens, query.width)
         gated, gates = gate is not None, NULL if gate is None else gate.pointer
+        has_sinks, sinks = self._sinks is not None, self._sinks.pointer if self._sinks else NULL
         workspace.launch(
-            _attention_kernel(geometry, gated, config),
+            _attention_kernel(geometry, gated, config, has_sinks, self._parameters),
             (geometry.kv_heads, row_blocks, shape.spans + extra_splits),
             *(inputs.spans, inputs.contexts, extra_splits, shape.longest, inputs.tables),
             *(query.pointer, gates, query.stride),
-            *(cache, log2(e) / sqrt(geometry.head_size), partials, output.pointer),
+            *(cache, self._scale, partials, output.pointer, sinks, *last),
         )
         if extra_splits:
-            shared_bytes = MERGE_WARPS * (geometry.head_size + 2) * FP32_BYTES
+            shared_bytes = MERGE_WARPS * (min(geometry.head_size, MAX_HEAD_SIZE) + 2) * FP32_BYTES
+            features = {**geometry.parameters, "GATED": gated, "SINKS": has_sinks}
             workspace.launch(
-                Kernel.of("attention/merge", MERGE_WARPS * WARP, shared_bytes, **geometry.parameters, GATED=gated),
-                (geometry.heads, shape.longest, shape.spans),
-                *(inputs.spans, inputs.contexts, extra_splits, partials, gates, query.stride, output.pointer),
+                Kernel.of("attention/merge", MERGE_WARPS * WARP, shared_bytes, **features),
+                (geometry.heads * ceil_div(geometry.head_size, MAX_HEAD_SIZE), shape.longest, shape.spans),
+                *(inputs.spans, inputs.contexts, extra_splits, partials, gates, query.stride, output.pointer, sinks),
             )
         return output
 
-    def _config(self, shape: PassShape) -> AttentionConfig:
+    def _config(self, shape: PassShape) -> FlashConfig:
         """A decode config divides keys in the same way for any number of rows, so drafts do not change its sums."""
         operation = AttentionOperation(self._geometry, decode=shape.longest <= MAX_DECODE_TOKENS)
         config = self._dispatcher.pick(operation, shape.spans)
@@ -88,10 +135,14 @@ class FlashAttention:
         decode = shape.longest <= MAX_DECODE_TOKENS
         if shape.spans > 1 or not decode:
             wave //= row_blocks
+        if window := self._geometry.window:
+            return (
+                min(max(wave // shape.spans, 1), ceil_div(window, MIN_WINDOW_SPLIT_KEYS), MAX_SPLITS) - 1
+            ) * shape.spans
         few_tokens = shape.spans * shape.longest <= max(self._workspace.config.slots, MAX_VERIFIED_TOKENS)
         if shape.uneven and wave < 2 * shape.spans and decode and few_tokens:
             return wave
-        return (min(max(wave // shape.spans, 1), MAX_SPLITS) - 1) * shape.spans
+        return (min(max(wave // shape.spans, 1), self._max_splits) - 1) * shape.spans
 
 
 class AttentionLayer:
@@ -110,36 +161,51 @@ class AttentionLayer:
         self._by_index = by_index
         geometry = AttentionShape(spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0)
         self._geometry = geometry
-        self._flash = FlashAttention(workspace, dispatcher, geometry)
+        self._flash = FlashAttention(workspace, dispatcher, geometry, spec.score_scale, spec.sinks)
         self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
         self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
         self._biases = None if spec.biases is None else workspace.constant(spec.biases)
-        self.cache = (workspace.state if spec.window else workspace.pages)(_cache_region(geometry))
+        self._value_norm = None if spec.value_norm is None else workspace.constant(spec.value_norm)
+        self.cache = (workspace.state if spec.window else workspace.pages)(cache_region(geometry))
 
     def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
         """The four inputs are columns of one GEMM's output, so they share a stride."""
-        self.prepare(inputs, query, key, value)
-        for part in inputs.parts:
-            output = self._flash.attend(part, self.cache.pointer, query, gate)
+        workspace, geometry, shape = self._workspace, self._geometry, inputs.shape
+        overflows, overflow = geometry.window and shape.longest > PAGE_TOKENS + 1, NULL
+        if overflows:
+            overflow = workspace.scratch(
+                Scratch.RING_OVERFLOW, ceil_div(shape.tokens, PAGE_TOKENS) * geometry.page_bytes
+            )
+        self.prepare(inputs, query, key, value, overflow)
+        output = self._flash.attend(inputs, self.cache.pointer, query, gate, (overflow,))
+        if overflows:
+            grid = (geometry.kv_heads, geometry.ring_pages, shape.spans)
+            workspace.launch(_ring_store_kernel(geometry), grid, inputs.spans, overflow, self.cache.pointer)
         return output
 
-    def prepare(self, inputs: Inputs, query: Rows | None, key: Rows, value: Rows) -> None:
+    def prepare(self, inputs: Inputs, query: Rows | None, key: Rows, value: Rows, overflow: Pointer = NULL) -> None:
         spec, tokens = self._spec, inputs.shape.tokens
         first_head = spec.heads if query is None else 0
-        heads = spec.heads + spec.kv_heads - first_head
-        warp_heads = ceil_div(heads, PREPARE_WARPS) if tokens >= MIN_MULTI_HEAD_TOKENS else 1
-        features = (self._by_index, self._biases is not None, bool(self._norms))
+        grid, warp_heads = prepare_grid(tokens, spec.heads + spec.kv_heads - first_head)
+        features = (self._by_index, self._biases is not None, bool(self._norms), self._value_norm is not None)
         self._workspace.launch(
             _prepare_kernel(self._geometry, spec.rotated, *features, warp_heads, first_head),
-            (tokens, ceil_div(heads, PREPARE_WARPS * warp_heads), 1),
+            grid,
             *(inputs.tokens, NULL if query is None else query.pointer, key.pointer, value.pointer, key.stride),
             *(table.pointer for table in self._rotation),
             *([norm.pointer for norm in self._norms] or [NULL, NULL]),
             *(spec.eps, spec.amplitude, self._biases.pointer if self._biases else NULL, self.cache.pointer),
+            *(self._value_norm.pointer if self._value_norm else NULL, overflow),
         )
 
 
-def _cache_region(geometry: AttentionShape) -> Region:
+def prepare_grid(tokens: int, heads: int) -> tuple[Grid, int]:
+    """Return the grid of `attention_prepare`, and the heads that each warp takes."""
+    warp_heads = ceil_div(heads, PREPARE_WARPS) if tokens >= MIN_MULTI_HEAD_TOKENS else 1
+    return (tokens, ceil_div(heads, PREPARE_WARPS * warp_heads), 1), warp_heads
+
+
+def cache_region(geometry: AttentionShape) -> Region:
     """Describe one page of a layer's cache, or with a sliding window one slot's ring buffer of pages."""
     pages, reach = geometry.ring_pages or 1, geometry.window or PAGE_TOKENS
     return Region(pages * geometry.page_bytes, pages * PAGE_TOKENS, reach, partial(_byte_flags, geometry))
@@ -152,7 +218,14 @@ def _byte_flags(geometry: AttentionShape, tokens: Flags) -> Flags:
 
 @cache
 def _prepare_kernel(
-    geometry: AttentionShape, rotated: int, by_index: bool, biased: bool, normed: bool, warp_heads: int, first_head: int
+    geometry: AttentionShape,
+    rotated: int,
+    by_index: bool,
+    biased: bool,
+    normed: bool,
+    values_normed: bool,
+    warp_heads: int,
+    first_head: int,
 ) -> Kernel:
     return Kernel.of(
         "attention/prepare",
@@ -163,13 +236,26 @@ def _prepare_kernel(
         BY_INDEX=by_index,
         BIASED=biased,
         NORMED=normed,
+        VALUES_NORMED=values_normed,
         WARP_HEADS=warp_heads,
         FIRST_HEAD=first_head,
     )
 
 
 @cache
-def _attention_kernel(geometry: AttentionShape, gated: bool, config: AttentionConfig) -> Kernel:
+def _ring_store_kernel(geometry: AttentionShape) -> Kernel:
+    sizes = {"KV_HEADS": geometry.kv_heads, "PAGE_BYTES": geometry.codec.page_bytes(geometry.head_size)}
+    return Kernel.of("attention/ring_store", RING_STORE_THREADS, **sizes, RING_PAGES=geometry.ring_pages)
+
+
+@cache
+def _attention_kernel(
+    geometry: AttentionShape,
+    gated: bool,
+    config: FlashConfig,
+    sinks: bool = False,
+    own: tuple[tuple[str, int], ...] = (),
+) -> Kernel:
     return Kernel.of(
         config.path,
         config.threads,
@@ -178,8 +264,10 @@ def _attention_kernel(geometry: AttentionShape, gated: bool, config: AttentionCo
         **geometry.cache_parameters,
         CAUSAL=geometry.causal,
         WINDOW=geometry.window,
+        SINKS=sinks,
         GATED=gated,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         STAGES=config.stages,
+        **dict(own),
     )

@@ -18,16 +18,19 @@ from ninfer_cli.ops.cuda.gemm.configs.select import (
 )
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import WgmmaPlan
 from ninfer_cli.ops.cuda.gemm.cublas import slices
+from ninfer_cli.ops.cuda.gemm.epilogues import AnyMatrix, FinishedMatrix, Norm, Part
 from ninfer_cli.ops.cuda.gemm.fp4 import multiply_fp4
 from ninfer_cli.ops.cuda.gemm.scaled import FP16, multiply_scaled, w8a8_codec
 from ninfer_cli.ops.cuda.gemm.smoothing import Smoothing
 from ninfer_cli.ops.cuda.gemm.tiling import (
+    ACTIVATIONS,
     ADD_RESIDUAL,
+    GATED_STORES,
     NO_PREFETCH,
     STORE_BF16,
+    STORE_BRANCH,
     STORE_FP32,
     STORE_FP32_NO_NORM,
-    STORE_SWIGLU,
     GemmOutput,
     L2Prefetch,
     MmaPlan,
@@ -44,12 +47,12 @@ from ninfer_cli.ops.cuda.runtime.workspace import (
     FP32_BYTES,
     VECTOR,
     WARP,
-    Buffer,
     Rows,
     Workspace,
     ceil_div,
 )
 from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_ROWS, Matrix
+from ninfer_cli.ops.protocol import Activation
 
 THREADS = 256
 """The block size of the elementwise and norm kernels."""
@@ -61,12 +64,6 @@ MAX_DEQUANTISED_BYTES = 176 << 20
 PREFETCH_BYTES = 3 << 20
 """A GEMM prefetches into L2 about as much as memory delivers while a kernel starts.
 Prefetching more during attention and DeltaNet gains nothing on an H100."""
-
-
-@dataclass(frozen=True)
-class Norm:
-    factor: Buffer
-    eps: float
 
 
 @dataclass(frozen=True)
@@ -102,7 +99,7 @@ class GemmLauncher:
         self.smoothing = Smoothing(workspace)
         self._dequantised_bytes = min(workspace.config.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN, MAX_DEQUANTISED_BYTES)
 
-    def embed(self, inputs: Inputs, upcoming: Pointer, table: Matrix, norm: Norm) -> Hidden:
+    def embed(self, inputs: Inputs, upcoming: Pointer, table: AnyMatrix, norm: Norm) -> Hidden:
         tokens, width = inputs.shape.tokens, table.shape.columns
         if width % TILE_ROWS:
             raise NinferError(
@@ -122,7 +119,7 @@ class GemmLauncher:
 
     def look_up(
         self,
-        table: Matrix,
+        table: AnyMatrix,
         tokens: Pointer,
         count: int,
         upcoming: Pointer,
@@ -131,6 +128,10 @@ class GemmLauncher:
         pdl: bool = True,
     ) -> None:
         """Writes the embedding, in fp32, of each `Token` or of the token that follows it."""
+        if isinstance(table, FinishedMatrix):
+            self.look_up(table.matrix, tokens, count, upcoming, output, following, pdl)
+            table.finisher.rescale(output, count, table.shape.columns)
+            return
         if not isinstance(table.transform, Rotation | None):
             raise NinferError(f"a table of tokens has {table.transform.role}; only --backend cpu can run it")
         self.looked_up.add(table)
@@ -160,14 +161,14 @@ class GemmLauncher:
         self.store(hidden, matrix, STORE_BF16, output.pointer)
         return [Rows(output.pointer + row * BF16_BYTES, tokens, rows, output.stride) for row, rows in matrix.outputs]
 
-    def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
+    def swiglu(self, hidden: Hidden, matrix: Matrix, activation: Activation = Activation.SILU) -> Rows:
         tokens = hidden.normed.tokens
         (_, width), (up_offset, _) = matrix.outputs
         output = self._workspace.rows(Scratch.ACTIVATIONS, tokens, width)
-        target = GemmOutput(STORE_SWIGLU, output.pointer, width)
+        target = GemmOutput(GATED_STORES[activation], output.pointer, width)
         if not matrix.shape.paired:
             gate, _ = self.linear(hidden, matrix)
-            self.gate(gate.pointer, gate.stride, VECTOR, up_offset, output)
+            self.gate(gate.pointer, gate.stride, VECTOR, up_offset, output, activation)
         elif isinstance(plan := self._plan(matrix, tokens), WgmmaPlan):
             inputs = self._wgmma_inputs(self.scaled(hidden), hidden.swizzled, matrix)
             swizzled = self._wgmma.swizzled_buffer(Scratch.ACTIVATIONS_SWIZZLED, output)
@@ -183,7 +184,7 @@ class GemmLauncher:
                 pairs = self._workspace.rows(Scratch.LINEAR_OUTPUT, tokens, part.rows)
                 part.multiply(self._workspace, normed, pairs.pointer, pairs.stride, fp32=False)
                 columns = Rows(output.pointer + part.first_row // 2 * BF16_BYTES, tokens, part.rows // 2, width)
-                self.gate(pairs.pointer, pairs.stride, TILE_ROWS, SIDE_ROWS, columns)
+                self.gate(pairs.pointer, pairs.stride, TILE_ROWS, SIDE_ROWS, columns, activation)
         return output
 
     def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
@@ -200,8 +201,28 @@ class GemmLauncher:
         self._mma(rows, matrix, plan, ADD_RESIDUAL, NULL, 0.0, *outputs)
         return Hidden(hidden.residual, norm, normed, squares)
 
-    def logits(self, hidden: Hidden, head: Matrix, first: int, count: int) -> Pointer:
+    def add_branch(self, hidden: Hidden, rows: Rows, finished: FinishedMatrix, norm: Norm) -> Hidden:
+        """Does as `add_linear`, with an epilogue between the GEMM and the sum."""
+        branch = self._workspace.scratch(Scratch.LINEAR_OUTPUT, rows.tokens * finished.shape.rows * FP32_BYTES)
+        self.multiply(rows, finished.matrix, STORE_BRANCH, branch)
+        finished.finisher.add(hidden.residual, norm, hidden.normed, Part(branch))
+        return Hidden(hidden.residual, norm, hidden.normed)
+
+    def multiply(self, rows: Rows, matrix: Matrix, epilogue: str, output: Pointer) -> None:
+        """Does as `store`, for an input that is not the residual stream."""
+        target = GemmOutput(epilogue, output, matrix.shape.rows)
+        if isinstance(plan := self._plan(matrix, rows.tokens), WgmmaPlan):
+            self._wgmma.store(self._wgmma_inputs(rows, rows.swizzled, matrix), matrix, plan, target)
+        elif plan:
+            self._mma(rows, matrix, plan, epilogue, NULL, 0.0, output, target.stride, NULL, NULL, NULL)
+        else:
+            self._cublas(rows, matrix, target)
+
+    def logits(self, hidden: Hidden, head: AnyMatrix, first: int, count: int) -> Pointer:
         """Returns [count, head.shape.rows] of fp32, for `count` rows of the residual stream from `first`."""
+        if isinstance(head, FinishedMatrix):
+            head.finisher.rescale(output := self.logits(hidden, head.matrix, first, count), count, head.shape.rows)
+            return output
         output = self._workspace.scratch(Scratch.LINEAR_OUTPUT, count * head.shape.rows * FP32_BYTES)
         self.store(hidden.rows(first, count), head, STORE_FP32, output)
         return output
@@ -236,9 +257,13 @@ class GemmLauncher:
     def _wgmma_inputs(self, rows: Rows, swizzled: Pointer | None, matrix: Matrix) -> Rows:
         return self._wgmma.swizzle(self.transforms.apply(matrix.transform, rows.with_swizzled(swizzled)))
 
-    def gate(self, gates: Pointer, stride: int, gate_step: int, up_offset: int, output: Rows) -> None:
-        """Applies the SwiGLU to the output of a GEMM; see `gemm/swiglu.cu`."""
-        kernel = Kernel.of("gemm/swiglu", THREADS, GATE_STEP=gate_step, UP_OFFSET=up_offset)
+    def gate(
+        self, gates: Pointer, stride: int, gate_step: int, up_offset: int, output: Rows, activation: Activation
+    ) -> None:
+        """Joins the gates and ups that a GEMM has stored; see `gemm/swiglu.cu`."""
+        kernel = Kernel.of(
+            "gemm/swiglu", THREADS, Activation=ACTIVATIONS[activation], GATE_STEP=gate_step, UP_OFFSET=up_offset
+        )
         for first in range(0, output.tokens, MAX_GRID_ROWS):
             grid = (ceil_div(output.width, THREADS * VECTOR), min(output.tokens - first, MAX_GRID_ROWS), 1)
             source, target = gates + first * stride * BF16_BYTES, output.pointer + first * output.stride * BF16_BYTES
@@ -298,7 +323,7 @@ class GemmLauncher:
         workspace, rows = self._workspace, self.transforms.apply(matrix.transform, rows)
         self.smoothing.observe(rows, matrix)
         fp32, add = target.value_bytes == FP32_BYTES, target.epilogue == ADD_RESIDUAL
-        may_quantise = add or not fp32  # Logits and routers keep their precision.
+        may_quantise = add or not fp32 or target.epilogue == STORE_BRANCH  # Logits and routers keep their precision.
         if matrix.fp4 and may_quantise:
             multiply_fp4(workspace, rows, matrix, target)
         elif matrix.w8a8 and may_quantise and (codec := w8a8_codec(workspace.card)):

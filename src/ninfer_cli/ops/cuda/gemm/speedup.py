@@ -9,7 +9,8 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import silent
 from ninfer_cli.gpu.device import NULL, Device
 from ninfer_cli.ops.config import BackendConfig
-from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden, Norm
+from ninfer_cli.ops.cuda.gemm.epilogues import Norm
+from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden
 from ninfer_cli.ops.cuda.runtime.dispatch import SingleConfigDispatcher
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import Buffer, Workspace

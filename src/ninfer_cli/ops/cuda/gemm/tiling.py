@@ -10,13 +10,18 @@ from ninfer_cli.gpu.tiers import HOPPER, TIERS
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, ceil_div
 from ninfer_cli.ops.cuda.weights.decoders import CODE_BITS, HEADER_BYTES
 from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_COLUMNS, MatrixShape, Segment, range_bytes, tile_bytes
+from ninfer_cli.ops.protocol import Activation
 
 # The epilogue types of `kernels/gemm/epilogues.cuh`.
 STORE_BF16 = "StoreBf16"
 STORE_FP32 = "StoreFp32"
 STORE_FP32_NO_NORM = "StoreFp32NoNorm"
 STORE_SWIGLU = "StoreSwiglu"
+STORE_BRANCH = "StoreBranch"
 ADD_RESIDUAL = "AddResidual"
+ACTIVATIONS = {Activation.SILU: "Silu", Activation.GELU: "Gelu", Activation.CLAMPED_SWIGLU: "ClampedSwiglu"}
+"""The types of `kernels/common/activations.cuh`."""
+GATED_STORES = {each: f"StoreGated<{name}>" for each, name in ACTIVATIONS.items()} | {Activation.SILU: STORE_SWIGLU}
 
 LINE_BYTES = 128
 MIN_CODE_BITS = 2
@@ -36,7 +41,7 @@ class GemmOutput(NamedTuple):
 
     @property
     def value_bytes(self) -> int:
-        return BF16_BYTES if self.epilogue in (STORE_BF16, STORE_SWIGLU) else FP32_BYTES
+        return BF16_BYTES if self.epilogue in (STORE_BF16, *GATED_STORES.values()) else FP32_BYTES
 
 
 class TileConfig(NamedTuple):

@@ -11,6 +11,7 @@ from ninfer_cli.ops.cuda.gemm.tiling import TileConfig
 from ninfer_cli.ops.cuda.moe.grouped import GroupedGemm, Projection, WgmmaTile, mma_gemm, wgmma_gemm
 from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET
 from ninfer_cli.ops.cuda.weights.layout import MatrixShape
+from ninfer_cli.ops.protocol import Activation
 
 GEMV = "direct"
 MAX_GEMV_TOKENS = 64
@@ -59,6 +60,8 @@ class MoeOperation:
     top_k: int
     shared: tuple[MatrixShape, ...] = ()
     """The up and the down of any shared expert."""
+    activation: Activation = Activation.SILU
+    biased: bool = False
     buckets = (MAX_SMALL_M, 32, MAX_GEMV_TOKENS, 256, 512, 1024, LAST_BUCKET)
 
     @property
@@ -85,7 +88,8 @@ class MoeOperation:
 
     def _projections(self, with_shared: bool) -> list[Projection]:
         up, down = self.shared if with_shared else (None, None)
-        return [Projection(self.up, up, gathers=True), Projection(self.down, down, gathers=False)]
+        common = (self.activation, self.biased)
+        return [Projection(self.up, up, True, *common), Projection(self.down, down, False, *common)]
 
     def _mma_plans(self, card: Card, bucket: int, share: float) -> dict[str, GroupedPlan]:
         pairs = next((size for size in GROUP_SIZES if size >= share), GROUP_SIZES[-1])

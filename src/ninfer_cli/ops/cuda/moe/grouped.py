@@ -9,16 +9,18 @@ from ninfer_cli.gpu.device import Card, Grid, Kernel
 from ninfer_cli.gpu.tiers import HOPPER, TIERS
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import INPUT_ROW_BYTES, MIN_DEPTH, WARPGROUP_WARPS
 from ninfer_cli.ops.cuda.gemm.tiling import (
+    ACTIVATIONS,
     BLOCK_OVERHEAD_BYTES,
+    GATED_STORES,
     STORE_BF16,
-    STORE_SWIGLU,
     SegmentPipeline,
     TileConfig,
     mma_kernel,
     plan_mma,
 )
-from ninfer_cli.ops.cuda.runtime.workspace import WARP
+from ninfer_cli.ops.cuda.runtime.workspace import WARP, ceil_div
 from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, MatrixShape, range_bytes, tile_bytes
+from ninfer_cli.ops.protocol import Activation
 
 CONSUMERS = 4
 """The warpgroups that multiply. One more loads."""
@@ -37,6 +39,8 @@ class Projection(NamedTuple):
     """The shared expert's, if the same launch multiplies by it."""
     gathers: bool
     """Whether the input has a row for each token, rather than for each pair."""
+    activation: Activation
+    biased: bool
 
     @property
     def shapes(self) -> tuple[MatrixShape, MatrixShape]:
@@ -88,9 +92,9 @@ def mma_gemm(card: Card, projection: Projection, config: TileConfig) -> GroupedG
     fitting = (card.block_shared_bytes + BLOCK_OVERHEAD_BYTES) // (shared_bytes + BLOCK_OVERHEAD_BYTES)
     if min(own.wave // card.sm_count, fitting) < config.blocks_per_sm:
         return None
-    dense = mma_kernel(
-        replace(own, pdl=own.pdl and not projection.gathers), STORE_SWIGLU if own.shape.paired else STORE_BF16
-    )
+    store = GATED_STORES[projection.activation] if own.shape.paired else STORE_BF16
+    epilogue = f"Biased<{store}>" if projection.biased else store
+    dense = mma_kernel(replace(own, pdl=own.pdl and not projection.gathers), epilogue)
     parameters = dict(dense.parameters) | projection.switches
     parameters |= {"SharedWeights": shared.shape.tuned_type_name(shared.pipelines), "CACHED": False}
     parameters["PAIRED"] = own.shape.paired
@@ -98,11 +102,11 @@ def mma_gemm(card: Card, projection: Projection, config: TileConfig) -> GroupedG
 
 
 def wgmma_gemm(card: Card, projection: Projection, tile: WgmmaTile) -> GroupedGemm | None:
-    """Returns None unless the card is a Hopper, and whole blocks and tiles cover the matrix."""
+    """Returns None unless the card is a Hopper, and whole warpgroups and tiles cover the matrix."""
     shape, strips = projection.shape, CONSUMERS * WARPGROUP_WARPS
     if not card.capability == card.tier == HOPPER or card.block_shared_bytes < TIERS[HOPPER].block_shared_bytes:
         return None
-    if len(shape.segments) > 1 or shape.strips % strips or shape.columns % TILE_COLUMNS:
+    if len(shape.segments) > 1 or shape.strips % WARPGROUP_WARPS or shape.columns % TILE_COLUMNS:
         return None
     own_format, shared_format = (each.segments[0].format for each in projection.shapes)
     tiles = gcd(tile.stage_tiles, shape.strip_tiles)
@@ -124,6 +128,8 @@ def wgmma_gemm(card: Card, projection: Projection, tile: WgmmaTile) -> GroupedGe
         depth * stage_bytes + SMEM_OVERHEAD_BYTES,
         Weights=own,
         SharedWeights=shared,
+        Activation=ACTIVATIONS[projection.activation],
+        BIASED=projection.biased,
         TILE_M=tile.tile_m,
         STAGE_TILES=tiles,
         STRIP_BYTES=strip_bytes,
@@ -131,4 +137,4 @@ def wgmma_gemm(card: Card, projection: Projection, tile: WgmmaTile) -> GroupedGe
         CACHED=False,
         **projection.switches,
     )
-    return GroupedGemm(kernel, shape.strips // strips, card.sm_count)
+    return GroupedGemm(kernel, ceil_div(shape.strips, strips), card.sm_count)

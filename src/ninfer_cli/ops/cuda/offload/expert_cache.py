@@ -148,11 +148,11 @@ class ExpertCache:
 
     @contextmanager
     def fetching(
-        self, layer: CachedLayer, scores: Pointer, choices: Pointer, tokens: int, gemv: bool
+        self, layer: CachedLayer, scores: Pointer, table: Pointer, choices: Pointer, tokens: int, gemv: bool
     ) -> Iterator[None]:
         """Bring in the experts that the body multiplies by: with GEMVs, or a projection at a time within `reading`.
 
-        Given `scores`, this also routes the tokens.
+        Given `scores` and their routing `table`, this also routes the tokens.
         """
         if self._in_pass:
             self._order[layer] = None
@@ -161,7 +161,7 @@ class ExpertCache:
             return
         arguments = (scores, tokens, choices, layer.entries.pointer, int(gemv), self._counters(), int(self._counted))
         try:
-            self._workspace.launch(layer.lookup, (1, 1, 1), *arguments)
+            self._workspace.launch(layer.lookup, (1, 1, 1), *arguments, table)
             if gemv and (tokens > 1 or self._workspace.in_dry_run):  # `start` needs the kernel in any case.
                 self._fetch(layer, Selection.REQUESTED, pdl=True)
             with nullcontext() if gemv else self._copying([layer], Selection.REQUESTED):

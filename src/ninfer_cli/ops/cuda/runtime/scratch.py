@@ -36,9 +36,14 @@ class Scratch(Enum):
 
     # Attention, DeltaNet and MoE. Unless stated, until the layer returns.
     ATTENTION_PARTIALS = "Attention's results for each split of the keys."
+    RING_OVERFLOW = "The KV pages of long spans in a layer with a sliding window."
+    LATENT_QUERIES = "Latent attention's normalised query, and then its queries as latents."
+    LATENT_HEADS = "Its queries once they are projected up, and then each head's output."
     DELTA_FACTORS = "DeltaNet's solved chunks."
     DELTA_UPDATES = "One for each DeltaNet layer: a verifying pass's updates or pending ones, until they are applied."
     DELTA_LAYERS = "The addresses of each DeltaNet layer's states and records. Written once."
+    ROUTER_INPUTS = "The residual stream after a norm that only the router has."
+    MOE_BRANCHES = "One for the shared expert's output and one for the others', where each has a norm."
     MOE_SCORES = "The router's scores."
     MOE_CHOICES = "Each token's experts and their weights."
     MOE_RANKS = "The place of each (token, expert) pair among its expert's."
