@@ -23,6 +23,7 @@ from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES, Selector
 from ninfer_cli.ops.protocol import Attention, Floats
 
 SUMS_BYTES = THREADS // WARP * FP32_BYTES
+MAX_CONVOLVED_WIDTH = 1024 * VECTOR
 
 
 @dataclass(frozen=True)
@@ -174,8 +175,12 @@ class CudaDraftOps:
         self, batch: Inputs, convolution: Convolution, kind: str, inputs: Pointer, output: Rows, *residual: Argument
     ) -> None:
         shape, additions = batch.shape, self._additions(batch, convolution)
+        warps = 1 << (ceil_div(output.width, WARP * VECTOR) - 1).bit_length()
+        sizes = {"WIDTH": output.width, "GROUP": convolution.group}
+        if output.width > MAX_CONVOLVED_WIDTH:
+            raise NinferError(f"DFlash2 needs --backend cpu for a hidden size above {MAX_CONVOLVED_WIDTH:,}")
         self._workspace.launch(
-            Kernel.of("draft/convolve", THREADS, SUMS_BYTES, WIDTH=output.width, GROUP=convolution.group, Input=kind),
+            Kernel.of("draft/convolve", warps * WARP, warps * FP32_BYTES, **sizes, Input=kind),
             (shape.longest, shape.spans, 1),
             *(inputs, convolution.base.pointer, additions.pointer, additions.stride, *residual, output.pointer),
         )
