@@ -99,7 +99,7 @@ def other_kernels(capability):
     if capability == 120:
         start(synthetic_artifact("qwen38-27b-nvfp4", layers=1), 2048, prefill_a4=True)
     for kv_dtype in KV_DTYPES:
-        start(qwen_27b(), kv_dtype=kv_dtype)
+        start(qwen_27b(), 512, kv_dtype=kv_dtype)
     every_format = MatrixShape(256, tuple(Segment(format, 1) for format in DECODERS))
     return [*device.loaded, PERMUTE, Kernel.of("residual/embed", 256, Weights=every_format.type_name)]
 

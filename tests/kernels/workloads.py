@@ -179,7 +179,9 @@ WORKLOADS = {
     "real-drafters": Workload(_REAL, ()),
     "real-formats": Workload(_REAL, (), drafters=(), others=_REAL_FORMATS),
     "real-integers": Workload(_REAL, (), drafters=(), others=((_ONE_LAYER, "groupwise-int", _W8A8 | _INTEGERS),)),
-    "real-experts": Workload(_REAL, (), drafters=(), others=((config_35b(layers=4), "groupwise-int", _OVERLAID),)),
+    "real-experts": Workload(  # It has so few SMs that its widest pass dequantises the KV cache.
+        _REAL, (), sm_count=64, drafters=(), others=((config_35b(layers=4), "groupwise-int", _OVERLAID),)
+    ),
     "real-offload": Workload(
         {**_TINY, "vocab_size": 8192}, (), drafters=(), others=((config_35b(layers=2), "groupwise-int", _ON_THE_HOST),)
     ),

@@ -36,6 +36,7 @@ EPILOGUES = {
 }
 """Each epilogue's name, and the bytes that it moves per output value."""
 ONLY_TIMED = {"attention_ring_store", "attention_prepare_wide", "attention_prepare_latent"}
+DEQUANTISE_SLICE_AT, FLASH_SLICE_AT = 4, 12
 GEMM_TOKENS_AT = {"gemm_mma": 3, "gemm_wgmma": 2}
 MERGE_EXTRA_PARTS_AT, ROWS_WIDTH_AT, PERMUTE_WIDTH_AT = 2, 2, 4
 """Indices into a kernel's arguments."""
@@ -143,6 +144,12 @@ def _attention(launch: Launch, workload: Workload) -> KernelWork:
     cached_bytes = kv_heads * codec.token_bytes(size)
     if kernel.name == "attention_prepare":
         return KernelWork(key, 2 * query_bytes + tokens * (2 * kv_heads * size * BF16_BYTES + cached_bytes))
+    dequantises = kernel.name == "attention_dequantise"
+    if launch.arguments[DEQUANTISE_SLICE_AT if dequantises else FLASH_SLICE_AT]:
+        return KernelWork(key)  # The first slice of a quantised cache stands for them all.
+    if dequantises:
+        keys = workload.spans * (workload.context + workload.tokens)
+        return KernelWork(key, keys * (cached_bytes + 2 * kv_heads * size * BF16_BYTES))
     rotated, window = int(dict(kernel.parameters).get("ROTATED", 0)), _number(kernel, "WINDOW")
     if rotated:  # A latent is both the value and most of the key.
         cached_bytes = (size + rotated) * BF16_BYTES

@@ -3,35 +3,44 @@
 // A row is one query head of one token. The heads of a GQA group are neighbouring rows, so a decode step reads each key
 // once. With split-KV, a span's splits take its tiles round-robin and leave partial results for attention/merge.cu.
 // A key's split does not depend on where the span starts or ends, unless a window has tiles of several pages.
+//
+// If SLICED, a launch sees only one slice of each context, which attention/dequantise.cu has made of a quantised cache,
+// and there is no split-KV. A block whose keys go on past the slice carries its results over to the next launch.
 #pragma once
 
+#include "attention/slice.cuh"
 #include "attention/split_kv.cuh"
 
 constexpr int GQA_GROUP = HEADS / KV_HEADS;
 // A tile is part of a page, or several whole pages. A *part* is what one page gives to it.
 constexpr int PART_KEYS = BLOCK_N < PAGE_TOKENS ? BLOCK_N : PAGE_TOKENS;
 constexpr int PARTS = BLOCK_N / PART_KEYS;
-static_assert(PAGE_TOKENS % PART_KEYS == 0 && BLOCK_N % PART_KEYS == 0);
+static_assert(PAGE_TOKENS % PART_KEYS == 0 && BLOCK_N % PART_KEYS == 0 && !(SLICED && WINDOW));
 
 // The grid is (KV heads, row blocks, splits).
 struct BlockInfo {
   const SplitKv split_kv;
   const Span* const spans;
+  const Slice slice;
   const int span_index = split_kv.span_of(blockIdx.z, gridDim.z - split_kv.extra_splits);
   const Span span = spans[span_index];
   const int kv_head = blockIdx.x;
-  const int split = blockIdx.z - split_kv.first_split(span_index);
-  const int splits = split_kv.splits(span_index);
+  const int split = SLICED ? 0 : blockIdx.z - split_kv.first_split(span_index);
+  const int splits = SLICED ? 1 : split_kv.splits(span_index);
   const int first_row = (gridDim.y - 1 - blockIdx.y) * BLOCK_M;  // the longest blocks start first
   const int rows = min(BLOCK_M, span.tokens * GQA_GROUP - first_row);
   const int keys = span.start + (CAUSAL ? (first_row + rows - 1) / GQA_GROUP + 1 : span.tokens);
   const int first_part = WINDOW ? max(span.start + first_row / GQA_GROUP - WINDOW + 1, 0) / PART_KEYS : 0;
   const int turn = WINDOW && PARTS == 1 ? (split + splits - first_part % splits) % splits : split;
-  const int first_key = first_part * PART_KEYS + turn * BLOCK_N;
-  const int tiles = ceil_div(keys - first_key, splits * BLOCK_N);
+  const int first_key = SLICED ? slice.first_key() : first_part * PART_KEYS + turn * BLOCK_N;
+  const int tiles = ceil_div((carries_over() ? slice.end_key() : keys) - first_key, splits * BLOCK_N);
+
+  __device__ bool carries_over() const {
+    return SLICED && keys > slice.end_key();
+  }
 
   __device__ bool is_empty() const {
-    return rows <= 0 || split >= splits;
+    return rows <= 0 || split >= splits || (SLICED && tiles <= 0);
   }
 
   __device__ int first_key_of(int tile) const {

@@ -1,7 +1,8 @@
-// FlashAttention over the paged KV cache, for prefill.
+// FlashAttention over pages of operands, for prefill.
 //
-// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, CAUSAL, WINDOW (0 for none), SINKS, GATED, BLOCK_M (rows
-// in a block), BLOCK_N (keys in a tile), STAGES.
+// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, CAUSAL, WINDOW (0 for none), SINKS, GATED, SLICED,
+// ROTATED_VALUES (whether outputs must undo a Hadamard transform), BLOCK_M (rows in a block), BLOCK_N (keys in a tile),
+// STAGES.
 // Grid: (KV heads, row blocks, splits).
 //
 // Key and value tiles alternate in attention/pipeline.cuh. attention/block.cuh describes the tiling.
@@ -11,38 +12,34 @@
 
 static_assert(BLOCK_M == THREADS / WARP * MMA_M && PARTS == 1);
 
-template <class Codec, bool QUANTISED = Codec::QUANTISED>
-struct OperandPipeline : Pipeline {};
-
-template <class Codec>
-struct OperandPipeline<Codec, true> : DequantisingPipeline<Codec> {};
-
 struct Shared {
   PaddedRow<HEAD_SIZE> queries[BLOCK_M];
-  OperandPipeline<KV> pipeline;
+  Pipeline pipeline;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_flash(const Span* spans, const Context* contexts, int extra_splits, int longest, const int* tables,
                     const operand* queries, const bf16* gates, int stride, const KV::Page* cache, float scale,
-                    Partial* partials, bf16* output, const float* sinks, const KV::Page* overflow) {
+                    Partial* partials, bf16* output, int slice_index, int slice_pages, const float* sinks,
+                    const KV::Page* overflow) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
-  const BlockInfo block = {{contexts, extra_splits, longest}, spans};
+  const BlockInfo block = {{contexts, extra_splits, longest}, spans, {slice_index, slice_pages}};
   TileLoader loader = {block, tables + contexts[block.span_index].pages_at, cache, overflow};
   if (block.is_empty()) {
     pdl_wait();
     return;
   }
-  loader.start(shared.pipeline.buffers);
+  shared.pipeline.start(loader);
   if (block.tiles > 0) {
     cp_async_rows(shared.queries, block.rows, [&](int row) { return queries + block.offset_of(row, stride); });
-    cp_async_commit();
-    cp_async_wait<0>();
   }
-
+  cp_async_commit();
   OnlineSoftmax softmax;
+  softmax.resume(block, partials, output);
+  cp_async_wait<0>();
+
 #pragma unroll 1
   for (int tile = 0; tile < block.tiles; ++tile) {
     const auto& keys = shared.pipeline.acquire(loader, 2 * tile)[0].rows;

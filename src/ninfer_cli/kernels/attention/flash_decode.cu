@@ -1,5 +1,5 @@
-// FlashAttention for a few rows over a long context: decode steps, and verifying drafts. Parameters and grid are as in
-// attention/flash.cu.
+// FlashAttention for a few rows over a long context: decode steps, verifying drafts, and short chunks over a quantised
+// cache. Parameters and grid are as in attention/flash.cu, and KV may be any codec.
 //
 // The products are transposed. Keys and values are operand A, straight from the codec, and rows are the MMA's n, eight
 // to a fragment. Warps divide a tile's keys for QK and the head's columns for PV, and pass the probabilities through
@@ -9,6 +9,7 @@
 // drafts.
 
 #include "attention/pipeline.cuh"
+#include "common/hadamard.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 constexpr int ROW_FRAGMENTS = BLOCK_M / MMA_N;
@@ -21,7 +22,7 @@ constexpr int WARP_KEYS = BLOCK_N / KEY_WARPS;
 // A row's scores are relative to a whole base-2 exponent, which rises only once one of them passes it by this much. So
 // warps seldom have to agree on a new one, and rescaling is exact.
 constexpr float HEADROOM = 8.0f;
-static_assert(BLOCK_N == WARPS * MMA_M && WARP_KEYS % PATCH == 0 && BLOCK_M % MMA_N == 0);
+static_assert(BLOCK_N == WARPS * MMA_M && WARP_KEYS % PATCH == 0 && BLOCK_M % MMA_N == 0 && !SLICED);
 
 struct Shared {
   union {
@@ -239,7 +240,7 @@ __device__ inline void store_rows(const BlockInfo& block, const bf16* gates, int
     for (const float each : shared.results.sums[row]) {
       sum += each;
     }
-    if constexpr (KV::ROTATES_VALUES) {
+    if constexpr (ROTATED_VALUES) {
       values = hadamard<HEAD_SIZE>(values);  // it is linear, so partial results can be merged afterwards
     }
     if (block.splits > 1 && writes) {
@@ -260,10 +261,11 @@ __device__ inline void store_rows(const BlockInfo& block, const bf16* gates, int
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_flash_decode(const Span* spans, const Context* contexts, int extra_splits, int longest, const int* tables,
                            const operand* queries, const bf16* gates, int stride, const KV::Page* cache, float scale,
-                           Partial* partials, bf16* output, const float* sinks, const KV::Page* overflow) {
+                           Partial* partials, bf16* output, int slice_index, int slice_pages, const float* sinks,
+                           const KV::Page* overflow) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
-  const BlockInfo block = {{contexts, extra_splits, longest}, spans};
+  const BlockInfo block = {{contexts, extra_splits, longest}, spans, {slice_index, slice_pages}};
   TileLoader loader = {block, tables + contexts[block.span_index].pages_at, cache, overflow};
   if (block.is_empty() || block.tiles <= 0) {
     pdl_wait();
@@ -277,7 +279,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (threadIdx.x == 0) {
     shared.last_overflow = -1;
   }
-  loader.start(shared.loop.pipeline.buffers);
+  shared.loop.pipeline.start(loader);
   load_queries(block, queries, stride, shared);
 
   Softmax softmax;

@@ -3,8 +3,6 @@
 // It is warp-specialised: one producer warpgroup copies, and two consumers compute. Key and value tiles alternate in a
 // multistage pipeline: load 2i is the keys of tile i, and load 2i + 1 its values. A consumer issues QK of tile i
 // together with PV of tile i - 1, and does the softmax of tile i while that PV is still running.
-//
-// Quantised planes land in CODE_STAGES further buffers, by TMA, and the producer dequantises them into the pipeline.
 
 #include "arch/ptx/tma.cuh"
 #include "arch/ptx/wgmma.cuh"
@@ -18,30 +16,19 @@ constexpr int ROUND_ROWS = WARPGROUP / SUBTILE_RUNS;
 constexpr int KEY_STEPS = BLOCK_N / MMA_K;
 constexpr int SUBTILE_STEPS = SWIZZLE_COLUMNS / MMA_K;
 constexpr int CONSUMER_GROUPS = 2;
-constexpr int CONSUMER_REGISTERS = KV::QUANTISED ? 224 : 232;
-constexpr int PRODUCER_REGISTERS = KV::QUANTISED ? 56 : 40;
-constexpr int CODE_STAGES = 2;
+constexpr int CONSUMER_REGISTERS = 232;
+constexpr int PRODUCER_REGISTERS = 40;
 static_assert(THREADS == (CONSUMER_GROUPS + 1) * WARPGROUP && BLOCK_M == CONSUMER_GROUPS * WARPGROUP / WARP * MMA_M);
 static_assert(BLOCK_N == PAGE_TOKENS && CAUSAL && STAGES >= 3);
 
 using Scores = float[SCORE_FRAGMENTS][4];
 using Probs = u32[KEY_STEPS][4];
 
-template <class Codec, bool QUANTISED = Codec::QUANTISED>
-struct CodeBuffers {};
-
-template <class Codec>
-struct __align__(VECTOR_BYTES) CodeBuffers<Codec, true> {
-  typename Codec::StoredPlane planes[CODE_STAGES];
-};
-
 struct Shared {
   SwizzledTile<BLOCK_M> queries[SUBTILES];
   SwizzledTile<BLOCK_N> pipeline[STAGES][SUBTILES];
   Mbarrier full[STAGES];
   Mbarrier empty[STAGES];
-  Mbarrier landed[CODE_STAGES];
-  CodeBuffers<KV> codes;
 
   __device__ SmemDescriptor acquire(int load) {
     full[load % STAGES].wait(load / STAGES);
@@ -77,70 +64,17 @@ __device__ inline void cp_async_swizzled(SwizzledTile<ROWS> (&subtiles)[SUBTILES
 }
 
 // The queries arrive with the first load.
-template <class Codec>
-__device__ inline void produce(TileLoader& loader, CodeBuffers<Codec, false>&, Shared& shared) {
+__device__ inline void produce(TileLoader& loader, Shared& shared) {
   const BlockInfo& block = loader.block;
 #pragma unroll 1
   for (int load = 0; load < 2 * block.tiles; ++load) {
-    const typename Codec::Page& page = loader.page_of(load, 0);
-    const operand* plane = page.planes[load % 2][0];
+    const operand* plane = loader.page_of(load, 0).planes[load % 2][0];
     cp_async_swizzled(shared.claim(load), block.keys - block.first_key_of(load / 2),
                       [&](int row) { return plane + row * HEAD_SIZE; });
     shared.full[load % STAGES].arrive_after_cp_async();
   }
   cp_async_commit();
   cp_async_wait<0>();
-}
-
-// Two threads share a row. Eight neighbouring ones have eight rows and start at different pieces, which keeps both
-// their loads and their swizzled stores in different banks.
-template <class Plane, class Codes>
-__device__ inline void dequantise(SwizzledTile<BLOCK_N> (&subtiles)[SUBTILES], const Codes& codes, int valid) {
-  const u32 row = threadIdx.x % BLOCK_N;
-  const u32 first = threadIdx.x % WARPGROUP / BLOCK_N;
-  constexpr int TOGETHER = Plane::FIELDS > 4 ? 1 : 2;  // as many pieces as the registers hold
-#pragma unroll TOGETHER
-  for (int i = 0; i < Plane::PIECES; i += WARPGROUP / BLOCK_N) {
-    const u32 piece = first + i;
-    if (Plane::PIECES > 1 || first == 0) {
-      Plane::dequantise(codes, row, piece ^ row % SWIZZLE_ROWS % Plane::PIECES, valid, [&](u32 column, uint4 values) {
-        *subtiles[column / SWIZZLE_COLUMNS].run(row, column / VECTOR % SUBTILE_RUNS) = values;
-      });
-    }
-  }
-}
-
-template <class Codec>
-__device__ inline void produce(TileLoader& loader, CodeBuffers<Codec, true>& buffers, Shared& shared) {
-  const BlockInfo& block = loader.block;
-  const bool fetches = threadIdx.x % WARPGROUP < WARP;
-  auto fetch = [&](int load) {
-    Codec::with_plane(loader.page_of(load, 0), load % 2, [&](auto, const auto& stored) {
-      if (lane_index() == 0) {
-        shared.landed[load % CODE_STAGES].arrive_expect_tx(sizeof(stored));
-        shared.landed[load % CODE_STAGES].tma_load(&buffers.planes[load % CODE_STAGES], &stored, sizeof(stored));
-      }
-    });
-  };
-  for (int load = 0; fetches && load < min(CODE_STAGES, 2 * block.tiles); ++load) {
-    fetch(load);
-  }
-  cp_async_commit();
-  cp_async_wait<0>();
-#pragma unroll 1
-  for (int load = 0; load < 2 * block.tiles; ++load) {
-    auto& subtiles = shared.claim(load);
-    shared.landed[load % CODE_STAGES].wait(load / CODE_STAGES);
-    Codec::with_plane(buffers.planes[load % CODE_STAGES], load % 2, [&](auto plane, const auto& codes) {
-      dequantise<decltype(plane)>(subtiles, codes, block.keys - block.first_key_of(load / 2));
-    });
-    fence_proxy_async();
-    shared.full[load % STAGES].arrive_as_warp();
-    if (fetches && load + CODE_STAGES < 2 * block.tiles) {
-      shared.acquire(load);  // then no warp still reads the codes
-      fetch(load + CODE_STAGES);
-    }
-  }
 }
 
 __device__ inline void issue_qk(Scores& scores, SmemDescriptor queries, SmemDescriptor keys) {
@@ -195,10 +129,22 @@ __device__ inline void consume(const BlockInfo& block, SmemDescriptor queries, f
     fence_registers(scores);
   };
 
-  float unused[2];
+  auto rescale = [&](const float (&rescales)[2]) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      if (__any_sync(ALL_LANES, rescales[side] != 1.0f)) {
+        softmax.rescale_outputs(side, rescales[side]);
+      }
+    }
+  };
+
+  float first_rescales[2] = {1.0f, 1.0f};
   issue_qk(scores, queries, shared.acquire(0));
   wgmma_wait<0>();
-  exponentiate(0, unused);
+  exponentiate(0, first_rescales);
+  if constexpr (SLICED) {
+    rescale(first_rescales);
+  }
   to_probs(probs, scores);
   SmemDescriptor values = shared.acquire(1);
 #pragma unroll 1
@@ -211,12 +157,7 @@ __device__ inline void consume(const BlockInfo& block, SmemDescriptor queries, f
     values = shared.acquire(2 * tile + 1);  // Its loop also keeps the compiler from moving the wait above the softmax.
     wait_pv(softmax, probs);
     shared.release(2 * tile - 1);
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      if (__any_sync(ALL_LANES, rescales[side] != 1.0f)) {
-        softmax.rescale_outputs(side, rescales[side]);
-      }
-    }
+    rescale(rescales);
     to_probs(probs, scores);
   }
   fence_proxy_async();
@@ -227,16 +168,14 @@ __device__ inline void consume(const BlockInfo& block, SmemDescriptor queries, f
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_flash_wgmma(const Span* spans, const Context* contexts, int extra_splits, int longest, const int* tables,
                           const operand* queries, const bf16* gates, int stride, const KV::Page* cache, float scale,
-                          Partial* partials, bf16* output, const float* sinks, const KV::Page* overflow) {
+                          Partial* partials, bf16* output, int slice_index, int slice_pages, const float* sinks,
+                          const KV::Page* overflow) {
   pdl_launch_dependents();
   Shared& shared = swizzled_memory<Shared>();
-  const BlockInfo block = {{contexts, extra_splits, longest}, spans};
+  const BlockInfo block = {{contexts, extra_splits, longest}, spans, {slice_index, slice_pages}};
   if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].init(KV::QUANTISED ? WARPGROUP / WARP : WARPGROUP);
+    shared.full[threadIdx.x].init(WARPGROUP);
     shared.empty[threadIdx.x].init(BLOCK_M / MMA_M);
-  }
-  if (threadIdx.x < CODE_STAGES) {
-    shared.landed[threadIdx.x].init(1);
   }
   __syncthreads();
   pdl_wait();
@@ -250,12 +189,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (block.tiles > 0) {
       cp_async_swizzled(shared.queries, block.rows, [&](int row) { return queries + block.offset_of(row, stride); });
       TileLoader loader = {block, tables + contexts[block.span_index].pages_at, cache, overflow};
-      produce(loader, shared.codes, shared);
+      produce(loader, shared);
     }
   } else {
     setmaxnreg_inc<CONSUMER_REGISTERS>();
     OnlineSoftmax softmax;
-    if (block.tiles > 0) {
+    softmax.resume(block, partials, output);
+    if (SLICED || block.tiles > 0) {
       const auto own_queries = SmemDescriptor::of(shared.queries).at(warpgroup * BLOCK_M / CONSUMER_GROUPS, 0);
       consume(block, own_queries, scale, softmax, shared);
     }

@@ -7,6 +7,7 @@
 // COLUMN_WARPS warps share 16 rows, and divide the columns of their queries and outputs, which stay in registers. They
 // add up their scores through shared memory, and each does the whole softmax.
 
+#include "attention/kv_cache.cuh"
 #include "attention/softmax.cuh"
 #include "common/rope.cuh"
 
@@ -15,7 +16,7 @@ constexpr int PLANES = LATENT ? 1 : 2;
 constexpr int KEY_SIZE = HEAD_SIZE + ROTATED;
 constexpr int STEPS = WARP_COLUMNS / MMA_K;
 constexpr int ROTATED_STEPS = ceil_div(ROTATED, COLUMN_WARPS * MMA_K);
-static_assert(CAUSAL && !WINDOW && !KV::QUANTISED && PARTS == 1 && WARP_COLUMNS % MMA_K == 0);
+static_assert(CAUSAL && !WINDOW && !SLICED && PARTS == 1 && WARP_COLUMNS % MMA_K == 0);
 
 using Page = operand[PLANES][PAGE_TOKENS][KEY_SIZE];
 using KvTile = PaddedRow<KEY_SIZE>[PLANES][BLOCK_N];
@@ -146,11 +147,12 @@ __device__ inline void add_up(Scores& scores, Shared& shared) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_flash_wide(const Span* spans, const Context* contexts, int extra_splits, int longest, const int* tables,
                          const u16* queries, const bf16* gates, int stride, const Page* cache, float scale,
-                         Partial* partials, bf16* output, const float* sinks, const bf16* heads, int heads_stride,
-                         const Token* tokens, const float* frequencies, const int* axes, float amplitude) {
+                         Partial* partials, bf16* output, int slice_index, int slice_pages, const float* sinks,
+                         const bf16* heads, int heads_stride, const Token* tokens, const float* frequencies,
+                         const int* axes, float amplitude) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
-  const BlockInfo block = {{contexts, extra_splits, longest}, spans};
+  const BlockInfo block = {{contexts, extra_splits, longest}, spans, {slice_index, slice_pages}};
   if (block.is_empty()) {
     pdl_wait();
     return;

@@ -10,9 +10,7 @@
 //   load_async(tile, page, plane, first_token, valid) the block starts copying a tile
 //   visit_keys(tile, first, visit)                    calls visit(column, A fragment) along the 16 keys from `first` on
 //   load_values(patch, tile, first, column, valid)    reads the ValuePatch that starts at that row and column
-//   ROTATES_VALUES        whether `append` puts values through the Hadamard transform, which outputs must undo
-//   QUANTISED             whether a tile holds codes rather than operands; if so there is also
-//   with_plane(tile or page, plane, visit)            calls visit(the plane's struct, its codes), for `dequantise`
+//   KeyPlane, ValuePlane  in a quantised format, the structs that kv/plane.cuh describes
 //
 // In `transform` and `append` a whole warp takes part, and lane i holds values 8i to 8i + 7 of one head, if there are
 // that many. A tile's rows from `valid` on count as zeros, since the cache is never cleared and may hold anything.

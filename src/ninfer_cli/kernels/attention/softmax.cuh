@@ -2,7 +2,8 @@
 #pragma once
 
 #include "attention/block.cuh"
-#include "attention/kv_cache.cuh"
+#include "common/fragments.cuh"
+#include "common/hadamard.cuh"
 
 constexpr int SCORE_FRAGMENTS = BLOCK_N / MMA_N;
 constexpr int COLUMN_WARPS = THREADS / WARP * MMA_M / BLOCK_M;  // those that divide the outputs of the same rows
@@ -36,6 +37,18 @@ __device__ inline void mask(float (&scores)[SCORE_FRAGMENTS][4], const BlockInfo
     }
   }
 }
+
+// What a row carries from one slice to the next, in the buffer of the partial results. Its outputs wait in their final
+// place, as fp16 fractions of `largest`.
+struct __align__(16) Carry {
+  float row_max;
+  float sum;
+  float largest;
+
+  __device__ static Carry& of(const BlockInfo& block, int row, Partial* partials) {
+    return reinterpret_cast<Carry*>(partials)[block.offset_of(row, HEADS * HEAD_SIZE) / HEAD_SIZE];
+  }
+};
 
 // A lane's part of the online softmax of rows g and g + 8 (sides 0 and 1).
 struct OnlineSoftmax {
@@ -83,10 +96,55 @@ struct OnlineSoftmax {
     }
   }
 
-  // Stores the warp's rows: as partial results under split-KV, and otherwise normalised and gated.
+  // Takes up what the slice before left, if there was one.
+  __device__ void resume(const BlockInfo& block, Partial* partials, const bf16* output) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const int row = own_row(side);
+      const bool resumes = SLICED && block.slice.index > 0 && row < block.rows;
+      const Carry carry = resumes ? Carry::of(block, row, partials) : Carry{MIN_SCORE};
+      const u16* halves = output + block.offset_of(row, HEADS * HEAD_SIZE) + lane_index() % QUAD * 2;
+      row_max[side] = carry.row_max;
+      sums[side] = lane_index() % QUAD == 0 ? carry.sum : 0.0f;
+#pragma unroll
+      for (int i = 0; i < OUTPUT_FRAGMENTS && SLICED; ++i) {
+        const u32 pair = resumes ? load_as<u32>(halves + i * MMA_N) : 0;
+        outputs[i][2 * side] = half_to_float(pair) * carry.largest;
+        outputs[i][2 * side + 1] = half_to_float(pair >> 16) * carry.largest;
+      }
+    }
+  }
+
+  __device__ void carry_over(const BlockInfo& block, Partial* partials, bf16* output) const {
+    constexpr float TINY = 1e-30f;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      float largest = TINY;
+#pragma unroll
+      for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
+        largest = fmaxf(largest, fmaxf(fabsf(outputs[i][2 * side]), fabsf(outputs[i][2 * side + 1])));
+      }
+      const Carry carry = {row_max[side], warp_sum<QUAD>(sums[side]), warp_reduce<QUAD>(largest, Max{})};
+      const float inverse = fast_reciprocal(carry.largest);
+      const int row = own_row(side);
+      if (row < block.rows) {
+        u16* halves = output + block.offset_of(row, HEADS * HEAD_SIZE) + lane_index() % QUAD * 2;
+        Carry::of(block, row, partials) = carry;
+#pragma unroll
+        for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
+          store_as(halves + i * MMA_N, pack_fp16x2(outputs[i][2 * side] * inverse, outputs[i][2 * side + 1] * inverse));
+        }
+      }
+    }
+  }
+
+  // Stores the warp's rows: for the next slice, as partial results under split-KV, or normalised and gated.
   __device__ void store(const BlockInfo& block, const bf16* gates, int stride, const float* sinks, Partial* partials,
                         bf16* output) {
-    if constexpr (KV::ROTATES_VALUES) {
+    if (block.carries_over()) {
+      return carry_over(block, partials, output);
+    }
+    if constexpr (ROTATED_VALUES) {
       hadamard_rows(outputs);  // it is linear, so partial results can be merged afterwards
     }
     const int column = warp_column() + lane_index() % QUAD * 2;

@@ -16,6 +16,9 @@ struct TileLoader {
 
   // A part beyond the last key gets the last page.
   __device__ const KV::Page& page_of(int load, int part) {
+    if constexpr (SLICED) {
+      return cache[page_index(block.slice.page_of(block.span_index, block.first_key_of(load / 2)), block.kv_head)];
+    }
     const int index = load / 2 * PARTS + part;
     if (load % 2 == KEYS_PLANE && index % WARP == 0) {
       const int own = index + lane_index();
@@ -41,18 +44,5 @@ struct TileLoader {
       }
     }
     cp_async_commit();
-  }
-
-  // Starts the first STAGES - 1 loads and does the PDL wait. Tiles from earlier passes may load before it.
-  template <int BUFFERS>
-  __device__ void start(KvTile (&buffers)[BUFFERS]) {
-    if (block.first_key_of(min(STAGES / 2, block.tiles) - 1) + BLOCK_N > block.span.start) {
-      pdl_wait();
-    }
-#pragma unroll 1
-    for (int load = 0; load < STAGES - 1; ++load) {
-      load_async(buffers[load], load);
-    }
-    pdl_wait();
   }
 };

@@ -4,9 +4,6 @@
 #include "patch.cuh"
 
 struct Bf16Kv {
-  static constexpr bool QUANTISED = false;
-  static constexpr bool ROTATES_VALUES = false;
-
   struct Page {
     operand planes[2][PAGE_TOKENS][HEAD_SIZE];
   };

@@ -65,7 +65,7 @@ struct Int8 : Plane<8, 64, HalfScale> {
   template <int BLOCK_N>
   __device__ static void load_values(ValuePatch& patch, const Tile<BLOCK_N>& tile, int first, int column, int valid) {
     const int lane = lane_index();
-    const float own = scale_of(tile, u32(column) / GROUP_SIZE, first + lane, valid);
+    const float own = tile.scale(u32(column) / GROUP_SIZE, first + lane, valid);
     u32 words[PATCH / RUN][4];
 #pragma unroll
     for (int run = 0; run < PATCH / RUN; ++run) {
@@ -83,15 +83,14 @@ struct Int8 : Plane<8, 64, HalfScale> {
     }
   }
 
-  template <class Codes, class Store>
-  __device__ static void dequantise(const Codes& codes, int row, u32 run, int valid, Store store) {
-    const Scale scale = {scale_of(codes, run / GROUP_RUNS, row, valid)};
-    const uint4 words = load_as<uint4>(&codes.units[row][run * VECTOR]);
+  __device__ static void dequantise(operand* operands, const Stored& stored, int row, u32 run) {
+    const Scale scale = {stored.scales[run / GROUP_RUNS][row].value()};
+    const uint4 words = load_as<uint4>(&stored.units[row][run * VECTOR]);
 #pragma unroll
     for (int side = 0; side < FIELDS; ++side) {
-      store(run * RUN + side * VECTOR,
-            make_uint4(pair(words.x, side, scale, scale), pair(words.y, side, scale, scale),
-                       pair(words.z, side, scale, scale), pair(words.w, side, scale, scale)));
+      const uint4 pairs = make_uint4(pair(words.x, side, scale, scale), pair(words.y, side, scale, scale),
+                                     pair(words.z, side, scale, scale), pair(words.w, side, scale, scale));
+      store_as(operands + run * RUN + side * VECTOR, pairs);
     }
   }
 

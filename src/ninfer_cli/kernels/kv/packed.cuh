@@ -19,7 +19,6 @@ struct Packed : Plane<Quantiser::BITS, Quantiser::GROUP_SIZE, typename Quantiser
   using Layout::GROUPS;
   using Layout::PIECE_SIZE;
   using Layout::PIECES;
-  using Layout::scale_of;
   static constexpr int GROUP_FIELDS = Quantiser::GROUP_SIZE / VECTOR;
 
   __device__ static void append(typename Layout::Stored& stored, int token, const Vector& x) {
@@ -74,7 +73,7 @@ struct Packed : Plane<Quantiser::BITS, Quantiser::GROUP_SIZE, typename Quantiser
     const int lane = lane_index();
     const int group = u32(column + lane / PAIRS * PATCH / 2) / Quantiser::GROUP_SIZE;
     const int token = first + lane % PAIRS * 2;
-    const u32 own = scale_pair(scale_of(tile, group, token, valid), scale_of(tile, group, token + 1, valid));
+    const u32 own = scale_pair(tile.scale(group, token, valid), tile.scale(group, token + 1, valid));
     u32 words[PATCH / PIECE_SIZE][4];
 #pragma unroll
     for (int piece = 0; piece < PATCH / PIECE_SIZE; ++piece) {
@@ -94,16 +93,15 @@ struct Packed : Plane<Quantiser::BITS, Quantiser::GROUP_SIZE, typename Quantiser
     }
   }
 
-  template <class Codes, class Store>
-  __device__ static void dequantise(const Codes& codes, int row, u32 piece, int valid, Store store) {
+  __device__ static void dequantise(operand* operands, const typename Layout::Stored& stored, int row, u32 piece) {
     constexpr int PIECE_GROUPS = ceil_div(FIELDS, GROUP_FIELDS);
     u32 scales[PIECE_GROUPS];
 #pragma unroll
     for (int i = 0; i < PIECE_GROUPS; ++i) {
-      const float scale = scale_of(codes, group_of(piece, 0) + i, row, valid);
+      const float scale = stored.scales[group_of(piece, 0) + i][row].value();
       scales[i] = scale_pair(scale, scale);
     }
-    const uint4 units = load_as<uint4>(&codes.units[row][piece * VECTOR]);
+    const uint4 units = load_as<uint4>(&stored.units[row][piece * VECTOR]);
     const u32 words[4] = {units.x, units.y, units.z, units.w};
     u32 pairs[4][FIELDS];
 #pragma unroll
@@ -112,8 +110,8 @@ struct Packed : Plane<Quantiser::BITS, Quantiser::GROUP_SIZE, typename Quantiser
     }
 #pragma unroll
     for (int field = 0; field < FIELDS; ++field) {
-      store(piece * PIECE_SIZE + field * VECTOR,
-            make_uint4(pairs[0][field], pairs[1][field], pairs[2][field], pairs[3][field]));
+      const uint4 vector = make_uint4(pairs[0][field], pairs[1][field], pairs[2][field], pairs[3][field]);
+      store_as(operands + piece * PIECE_SIZE + field * VECTOR, vector);
     }
   }
 

@@ -4,8 +4,8 @@
 // unit u is column 8j + u of its piece. ldmatrix moves units as it moves operands, so field j of a register's two
 // halves is one pair of an A fragment, for keys and for transposed values. Scales follow the rows, as [group][token].
 //
-// Besides a codec's readers, a plane has dequantise(codes, row, piece, valid, store). One thread decodes one piece of a
-// Tile or a Stored, and calls store(column, eight operands) for each field.
+// Besides a codec's readers, a plane has dequantise(operands, stored, row, piece), in which one thread decodes one
+// piece into a row of operands.
 #pragma once
 
 #include "patch.cuh"
@@ -30,14 +30,13 @@ struct Plane {
   struct Tile {
     PaddedRow<UNITS> units[BLOCK_N];
     Scale scales[GROUPS][BLOCK_N];
-  };
 
-  // Scales are copied many tokens at a time, so those of unwritten rows are zeroed here.
-  template <class Codes>
-  __device__ static float scale_of(const Codes& codes, int group, int row, int valid) {
-    const float stored = codes.scales[group][row].value();
-    return row < valid ? stored : 0.0f;
-  }
+    // Scales are copied many tokens at a time, so those of unwritten rows are zeroed here.
+    __device__ float scale(int group, int row, int valid) const {
+      const float stored = scales[group][row].value();
+      return row < valid ? stored : 0.0f;
+    }
+  };
 
   // Permutes a query or a key into the order that the plane stores.
   __device__ static Vector arrange(const Vector& x) {

@@ -1,5 +1,5 @@
 // A quantised KV format: one kind of plane for keys, and one for values. attention/kv_cache.cuh describes the members.
-// Queries and keys go through the Hadamard transform, and so do values if ROTATES.
+// Queries and keys go through the Hadamard transform, and so do values if ROTATES, which outputs must undo.
 #pragma once
 
 #include "common/hadamard.cuh"
@@ -7,8 +7,8 @@
 
 template <class Keys, class Values, bool ROTATES = false>
 struct QuantisedKv {
-  static constexpr bool QUANTISED = true;
-  static constexpr bool ROTATES_VALUES = ROTATES;
+  using KeyPlane = Keys;
+  using ValuePlane = Values;
 
   struct Page {
     typename Keys::Stored keys;
@@ -19,12 +19,6 @@ struct QuantisedKv {
   union Tile {
     typename Keys::template Tile<BLOCK_N> keys;
     typename Values::template Tile<BLOCK_N> values;
-  };
-
-  // A whole plane, as a page stores it.
-  union StoredPlane {
-    typename Keys::Stored keys;
-    typename Values::Stored values;
   };
 
   __device__ static Vector transform(const Vector& x) {
@@ -56,14 +50,5 @@ struct QuantisedKv {
   template <int BLOCK_N>
   __device__ static void load_values(ValuePatch& patch, const Tile<BLOCK_N>& tile, int first, int column, int valid) {
     Values::load_values(patch, tile.values, first, column, valid);
-  }
-
-  template <class Planes, class Visit>
-  __device__ static void with_plane(const Planes& planes, int plane, Visit visit) {
-    if (plane == KEYS_PLANE) {
-      visit(Keys{}, planes.keys);
-    } else {
-      visit(Values{}, planes.values);
-    }
   }
 };

@@ -29,6 +29,7 @@ class Codec:
     struct: str
     keys: PlaneFormat
     values: PlaneFormat
+    rotates_values: bool = False
 
     @property
     def parameter(self) -> str:
@@ -55,12 +56,9 @@ class Codec:
             parts += [tokens.repeat(plane.scale_bytes, axis=1)] * (head_size // (plane.group or head_size))
         return np.concatenate(parts, axis=1)
 
-    def widest_row_bytes(self, head_size: int) -> int:
-        return max(self.keys.row_bytes(head_size), self.values.row_bytes(head_size))
-
     def tile_bytes(self, head_size: int, rows: int) -> int:
         """Return the shared memory of a tile that can hold either keys or values."""
-        return rows * (self.widest_row_bytes(head_size) + ROW_PADDING_BYTES)
+        return rows * (max(self.keys.row_bytes(head_size), self.values.row_bytes(head_size)) + ROW_PADDING_BYTES)
 
 
 _INT8 = PlaneFormat(8, scale_bytes=2, group=64)
@@ -78,6 +76,6 @@ CODECS = {
     "rk8v4": Codec("Rk8v4Kv", _INT8, _INT4),
     "rk4v4": Codec("Rk4v4Kv", _LLOYD, _INT4),
     "rk2v4-e8": Codec("Rk2v4Kv", _E8_ROOT, _INT4),
-    "nvfp4": Codec("Nvfp4Kv", _FP4, _FP4),
-    "k8v4": Codec("K8v4Kv", _FP8, _FP4),
+    "nvfp4": Codec("Nvfp4Kv", _FP4, _FP4, rotates_values=True),
+    "k8v4": Codec("K8v4Kv", _FP8, _FP4, rotates_values=True),
 }

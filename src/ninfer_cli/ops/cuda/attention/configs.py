@@ -22,8 +22,7 @@ MAX_DECODE_ROWS = 64
 MAX_ACCUMULATORS, MAX_VOLTA_ACCUMULATORS = 96, 64
 """The registers of a decode thread that may hold outputs. Volta's MMA takes many for itself."""
 PATCH = 32
-CODE_STAGES = 2
-"""These two are as in the kernels."""
+"""The columns that a decode warp takes at a time, as in `kernels/kv/patch.cuh`."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,10 @@ class AttentionShape:
     @property
     def codec(self) -> Codec:
         return CODECS[self.kv_dtype]
+
+    @property
+    def dequantised(self) -> "AttentionShape":
+        return replace(self, kv_dtype="bf16")
 
     @property
     def ring_pages(self) -> int:
@@ -88,12 +91,10 @@ class PrefillConfig:
         return "wgmma" if self.wgmma else f"w{self.warps}x1-k{self.block_n}-d{self.stages}-b1"
 
     def shared_bytes(self, geometry: AttentionShape) -> int:
-        head_size, codec = geometry.head_size, geometry.codec
+        rows = self.block_m + self.stages * self.block_n
         if self.wgmma:
-            codes = CODE_STAGES * self.block_n * codec.widest_row_bytes(head_size) if codec.quantised else 0
-            return (self.block_m + self.stages * self.block_n) * head_size * BF16_BYTES + codes + SMEM_OVERHEAD_BYTES
-        in_flight = (self.stages - 1) * codec.tile_bytes(head_size, self.block_n)
-        return OPERANDS.tile_bytes(head_size, self.block_m + self.block_n) + in_flight
+            return rows * geometry.head_size * BF16_BYTES + SMEM_OVERHEAD_BYTES
+        return OPERANDS.tile_bytes(geometry.head_size, rows)
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,8 @@ AttentionConfig = PrefillConfig | DecodeConfig
 def widened(config: DecodeConfig, geometry: AttentionShape, longest: int, card: Card) -> DecodeConfig:
     """Fit the rows of a span of `longest` tokens into as few blocks as can be, giving up stages if need be."""
     tokens = next((size for size in (1, FEW_TOKENS) if longest <= size), MANY_TOKENS)
+    if longest > MAX_DECODE_TOKENS:
+        tokens = MAX_DECODE_TOKENS
     rows = tokens * geometry.heads // geometry.kv_heads
     registers = MAX_VOLTA_ACCUMULATORS if card.tier == VOLTA else MAX_ACCUMULATORS
     for blocks in range(ceil_div(rows, MAX_DECODE_ROWS), ceil_div(rows, MMA_N)):
@@ -175,15 +178,12 @@ PREFILL_CONFIGS = (
     PrefillConfig(warps=3, block_n=32, stages=2),
 )
 VOLTA_CONFIGS = (PREFILL_CONFIGS[0], PrefillConfig(warps=4, block_n=32, stages=2))
-VOLTA_QUANTISED_CONFIG = DecodeConfig(warps=4, stages=3)
-"""For prefill, as Volta's MMA leaves too few registers to dequantise a tile for the whole block."""
 HOPPER_CONFIG = PrefillConfig(warps=8, block_n=64, stages=5, wgmma=True)
-HOPPER_QUANTISED_CONFIG = replace(HOPPER_CONFIG, stages=4)
 
 
 @dataclass(frozen=True)
 class AttentionOperation:
-    """An `Operation` whose buckets count spans."""
+    """An `Operation` whose buckets count spans. That of prefill is for an unquantised cache, or a slice of operands."""
 
     geometry: AttentionShape
     decode: bool
@@ -199,12 +199,12 @@ class AttentionOperation:
         return (1, 8, LAST_BUCKET) if self.decode else (LAST_BUCKET,)
 
     def candidates(self, card: Card, bucket: int) -> dict[str, AttentionConfig]:
-        geometry, quantised = self.geometry, self.geometry.codec.quantised
+        geometry = self.geometry
         configs: tuple[AttentionConfig, ...] = PREFILL_CONFIGS
         if self.decode:
-            configs = QUANTISED_DECODE_CONFIGS if quantised else DECODE_CONFIGS
+            configs = QUANTISED_DECODE_CONFIGS if geometry.codec.quantised else DECODE_CONFIGS
         elif card.capability == card.tier == HOPPER and geometry.supports_wgmma:
-            configs = (HOPPER_QUANTISED_CONFIG if quantised else HOPPER_CONFIG, *configs)
+            configs = (HOPPER_CONFIG, *configs)
         elif card.tier == VOLTA:
-            configs = (VOLTA_QUANTISED_CONFIG,) if quantised else VOLTA_CONFIGS
+            configs = VOLTA_CONFIGS
         return {config.name: config for config in configs if config.shared_bytes(geometry) <= card.block_shared_bytes}

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from functools import cache, partial
 from math import e, log2, sqrt
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from ninfer_cli.ops.cuda.attention.configs import (
     DecodeConfig,
     widened,
 )
+from ninfer_cli.ops.cuda.attention.slices import Slices, plan_slices
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
@@ -33,7 +34,7 @@ MIN_MULTI_HEAD_TOKENS = 256
 MERGE_WARPS = 8
 MAX_SPLITS = 40
 """The split-KV limit for one span, as in `kernels/attention/split_kv.cuh`."""
-PARTIAL_HEADER_BYTES = 16
+PARTIAL_HEADER_BYTES = CARRY_BYTES = 16
 MIN_WINDOW_SPLIT_KEYS = 128
 """Split-KV leaves each split this much of a sliding window."""
 RING_STORE_THREADS = 512
@@ -56,6 +57,20 @@ class FlashConfig(Hashable, Protocol):
     def blocks_per_sm(self) -> int: ...
 
     def shared_bytes(self, geometry: AttentionShape) -> int: ...
+
+
+class _Call(NamedTuple):
+    """What all launches for one part of a pass share."""
+
+    inputs: Inputs
+    query: Rows
+    gate: Rows | None
+    output: Rows
+    last: Sequence[Argument]
+
+    @property
+    def gates(self) -> Pointer:
+        return NULL if self.gate is None else self.gate.pointer
 
 
 class FlashAttention:
@@ -84,48 +99,77 @@ class FlashAttention:
         self, inputs: Inputs, cache: Pointer, query: Rows, gate: Rows | None, last: Sequence[Argument] = (NULL,)
     ) -> Rows:
         """`last` are the kernel's last arguments. For most, that is the overflow of `attention/ring.cuh`."""
+        output = self._workspace.rows(Scratch.ACTIVATIONS, inputs.shape.tokens, query.width)
         for part in inputs.parts:
-            output = self._attend(part, cache, query, gate, last)
+            call = _Call(part, query, gate, output, last)
+            if slices := plan_slices(self._workspace, self._geometry, part.shape):
+                self._attend_in_slices(call, cache, slices)
+            else:
+                self._attend_in_splits(call, cache)
         return output
 
-    def _attend(self, inputs: Inputs, cache: Pointer, query: Rows, gate: Rows | None, last: Sequence[Argument]) -> Rows:
-        workspace, geometry, shape = self._workspace, self._geometry, inputs.shape
-        rows = shape.longest * geometry.heads // geometry.kv_heads
+    def _attend_in_slices(self, call: _Call, cache: Pointer, slices: Slices) -> None:
+        workspace, geometry, shape = self._workspace, self._geometry, call.inputs.shape
+        config = self._dispatcher.pick(AttentionOperation(geometry.dequantised, decode=False), shape.spans)
+        carries = workspace.scratch(Scratch.ATTENTION_PARTIALS, shape.tokens * geometry.heads * CARRY_BYTES)
+        for index in range(slices.count):
+            slices.dequantise(workspace, call.inputs, cache, index)
+            self._launch(config, call, slices.buffer, carries, slice_index=index, slice_pages=slices.pages)
+
+    def _attend_in_splits(self, call: _Call, cache: Pointer) -> None:
+        workspace, geometry, inputs, shape = self._workspace, self._geometry, call.inputs, call.inputs.shape
         config = self._config(shape)
-        row_blocks = ceil_div(rows, config.block_m)
         wanted_blocks = workspace.card.sm_count * config.blocks_per_sm
-        extra_splits = self._extra_splits(shape, wanted_blocks // geometry.kv_heads, row_blocks)
+        extra_splits = self._extra_splits(shape, wanted_blocks // geometry.kv_heads, self._row_blocks(config, shape))
         # Partial results need rows for one wave of blocks, and for what one span or an uneven pass adds to that.
         beyond = max(self._max_splits * MAX_DECODE_TOKENS, workspace.config.slots) * geometry.heads
         partial_rows = wanted_blocks * config.block_m + beyond
         partials = workspace.scratch(
             Scratch.ATTENTION_PARTIALS, partial_rows * (geometry.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES)
         )
-
-        output = workspace.rows(Scratch.ACTIVATIONS, shape.tokens, query.width)
-        gated, gates = gate is not None, NULL if gate is None else gate.pointer
-        has_sinks, sinks = self._sinks is not None, self._sinks.pointer if self._sinks else NULL
-        workspace.launch(
-            _attention_kernel(geometry, gated, config, has_sinks, self._parameters),
-            (geometry.kv_heads, row_blocks, shape.spans + extra_splits),
-            *(inputs.spans, inputs.contexts, extra_splits, shape.longest, inputs.tables),
-            *(query.pointer, gates, query.stride),
-            *(cache, self._scale, partials, output.pointer, sinks, *last),
-        )
+        self._launch(config, call, cache, partials, extra_splits)
         if extra_splits:
             shared_bytes = MERGE_WARPS * (min(geometry.head_size, MAX_HEAD_SIZE) + 2) * FP32_BYTES
-            features = {**geometry.parameters, "GATED": gated, "SINKS": has_sinks}
+            features = {**geometry.parameters, "GATED": call.gate is not None, "SINKS": self._sinks is not None}
             workspace.launch(
                 Kernel.of("attention/merge", MERGE_WARPS * WARP, shared_bytes, **features),
                 (geometry.heads * ceil_div(geometry.head_size, MAX_HEAD_SIZE), shape.longest, shape.spans),
-                *(inputs.spans, inputs.contexts, extra_splits, partials, gates, query.stride, output.pointer, sinks),
+                *(inputs.spans, inputs.contexts, extra_splits, partials, call.gates, call.query.stride),
+                *(call.output.pointer, self._sinks.pointer if self._sinks else NULL),
             )
-        return output
+
+    def _launch(
+        self,
+        config: FlashConfig,
+        call: _Call,
+        pages: Pointer,
+        partials: Pointer,
+        extra_splits: int = 0,
+        slice_index: int = 0,
+        slice_pages: int = 0,
+    ) -> None:
+        geometry, inputs, shape = self._geometry, call.inputs, call.inputs.shape
+        gated, has_sinks = call.gate is not None, self._sinks is not None
+        self._workspace.launch(
+            _attention_kernel(geometry, gated, config, has_sinks, self._parameters, sliced=slice_pages > 0),
+            (geometry.kv_heads, self._row_blocks(config, shape), shape.spans + extra_splits),
+            *(inputs.spans, inputs.contexts, extra_splits, shape.longest, inputs.tables),
+            *(call.query.pointer, call.gates, call.query.stride),
+            *(pages, self._scale, partials, call.output.pointer, slice_index, slice_pages),
+            *(self._sinks.pointer if self._sinks else NULL, *call.last),
+        )
+
+    def _row_blocks(self, config: FlashConfig, shape: PassShape) -> int:
+        return ceil_div(shape.longest * self._geometry.heads // self._geometry.kv_heads, config.block_m)
 
     def _config(self, shape: PassShape) -> FlashConfig:
-        """A decode config divides keys in the same way for any number of rows, so drafts do not change its sums."""
-        operation = AttentionOperation(self._geometry, decode=shape.longest <= MAX_DECODE_TOKENS)
-        config = self._dispatcher.pick(operation, shape.spans)
+        """A decode config divides keys in the same way for any number of rows, so drafts do not change its sums.
+
+        Only the decode kernel reads a quantised cache.
+        """
+        steps = shape.longest <= MAX_DECODE_TOKENS
+        operation = AttentionOperation(self._geometry, decode=steps or self._geometry.codec.quantised)
+        config = self._dispatcher.pick(operation, shape.spans if steps else 1)
         if not isinstance(config, DecodeConfig):
             return config
         return widened(config, self._geometry, shape.longest, self._workspace.card)
@@ -255,17 +299,20 @@ def _attention_kernel(
     config: FlashConfig,
     sinks: bool = False,
     own: tuple[tuple[str, int], ...] = (),
+    sliced: bool = False,
 ) -> Kernel:
     return Kernel.of(
         config.path,
         config.threads,
         config.shared_bytes(geometry),
         **geometry.parameters,
-        **geometry.cache_parameters,
+        **(geometry.dequantised if sliced else geometry).cache_parameters,
         CAUSAL=geometry.causal,
         WINDOW=geometry.window,
         SINKS=sinks,
         GATED=gated,
+        SLICED=sliced,
+        ROTATED_VALUES=geometry.codec.rotates_values,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         STAGES=config.stages,

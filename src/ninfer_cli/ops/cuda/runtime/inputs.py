@@ -26,6 +26,9 @@ BIAS = np.dtype([("id", "<i4"), ("value", "<f4")])
 NO_MASK = NO_LOGPROBS = -1
 MASK_WORD_BITS = 32
 UNEVEN_TOKENS = 2048
+MIN_WIDE_TOKENS = 64
+MIN_CONTEXT = 4096
+"""Shorter contexts share one shape, and so one graph."""
 MAX_REPLAYED_MIXED_TOKENS = 256
 """A wider pass with riders hides its own launches, and they would wait for the capture of each new shape."""
 FEW_TOKENS = 16
@@ -48,6 +51,8 @@ class PassShape:
     verifies: bool = False
     riders: int = 0
     """The spans of one token that come before all longer ones, if there are any. They take the decode kernels."""
+    context: int = 0
+    """A power of two that no span but a rider ends after. It is 0 unless a span has `MIN_WIDE_TOKENS` tokens."""
 
     @classmethod
     def of(cls, batch: Batch, targets: int = 0, verifies: bool = False) -> "PassShape":
@@ -56,7 +61,11 @@ class PassShape:
         uneven = max(starts) > 2 * sum(starts) / len(batch) + UNEVEN_TOKENS
         samples = sum(lengths) if verifies else sum(span.sample for span in batch)
         riders = next((index for index, length in enumerate(lengths) if length > 1), 0)
-        return cls(len(batch), sum(lengths), max(lengths), samples, targets, uneven, verifies, riders)
+        context = 0
+        if max(lengths) >= MIN_WIDE_TOKENS:
+            end = max(span.start + len(span.tokens) for span in batch[riders:])
+            context = max(1 << (end - 1).bit_length(), MIN_CONTEXT)
+        return cls(len(batch), sum(lengths), max(lengths), samples, targets, uneven, verifies, riders, context)
 
     @property
     def sampling_spans(self) -> int:

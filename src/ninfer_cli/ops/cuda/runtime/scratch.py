@@ -35,7 +35,7 @@ class Scratch(Enum):
     UNSCALED_SUMS = "What cuBLAS returns in a scaled GEMM."
 
     # Attention, DeltaNet and MoE. Unless stated, until the layer returns.
-    ATTENTION_PARTIALS = "Attention's results for each split of the keys."
+    ATTENTION_PARTIALS = "Attention's results for each split of the keys, or what it carries between slices."
     RING_OVERFLOW = "The KV pages of long spans in a layer with a sliding window."
     LATENT_QUERIES = "Latent attention's normalised query, and then its queries as latents."
     LATENT_HEADS = "Its queries once they are projected up, and then each head's output."

@@ -4,6 +4,9 @@ import numpy as np
 
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.ops.batch import Span
+from ninfer_cli.ops.cuda.attention import slices
+from ninfer_cli.ops.cuda.attention.codecs import OPERANDS
+from ninfer_cli.ops.cuda.runtime import inputs
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from tests.ops.cuda.attention.heads import SPARE_PAGES
 from tests.ops.cuda.support.probe import Probe
@@ -22,6 +25,14 @@ def start_layer(device, heads, attention, passes, kv_dtype="int8", first_page=0)
     pages = first_page + sum(map(pages_for, lengths)) + SPARE_PAGES
     probe.start_mixer(heads.widths, mix, pages)
     return probe, layer, pages
+
+
+def shrink_slices(monkeypatch, heads, pages):
+    """Leave room for so many dequantised pages, which the spans of a pass share."""
+    monkeypatch.setattr(slices, "MIN_BYTES", pages * heads.kv_heads * OPERANDS.page_bytes(heads.size))
+    monkeypatch.setattr(slices, "BYTES_PER_PASS_TOKEN", 0)
+    monkeypatch.setattr(slices, "MIN_PAGES", 1)
+    monkeypatch.setattr(inputs, "MIN_CONTEXT", 1)
 
 
 def whole_span(tokens, positions=None):

@@ -18,7 +18,7 @@ from tests.ops.cuda.attention.heads import LLAMA, QWEN, WIDE, attend, prepared
 from tests.ops.cuda.attention.kv.definitions import CODINGS, FORMATS, ROOTS, ROTATE_VALUES, through
 from tests.ops.cuda.attention.kv.inputs import random_inputs
 from tests.ops.cuda.attention.kv.int8_format import rotate
-from tests.ops.cuda.attention.kv.layers import on_reference, start_layer, whole_span
+from tests.ops.cuda.attention.kv.layers import on_reference, shrink_slices, start_layer, whole_span
 from tests.ops.cuda.attention.kv.pages import stored
 from tests.ops.cuda.support.devices import WatchedDevice, card
 from tests.ops.cuda.support.rounding import BF16_UNIT, DEVIATIONS, FP32_SLACK, assert_within, to_bf16
@@ -127,18 +127,20 @@ def test_attention_in_pages_that_held_nan(hardware, kv_dtype, heads):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kv_dtype", ["k8v4", "rk2v4-e8"])
-def test_wgmma_prefill(hardware, kv_dtype):
-    device = hardware.open(4, 227, 90)
-    check(device, kv_dtype, LLAMA, (150, 30), after_nan=True)
-    assert ("attention_flash_wgmma" in device.names) == (device.card.tier == 90)
+@pytest.mark.parametrize("kv_dtype", ["rk4v4", "k8v4", "rk2v4-e8"])
+def test_wide_passes_go_slice_by_slice(hardware, monkeypatch, kv_dtype):
+    shrink_slices(monkeypatch, LLAMA, pages=1)
+    device = hardware.open(1, 99)
+    check(device, kv_dtype, LLAMA, (100, 70), after_nan=True)
+    assert "attention_dequantise" in device.names
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("hardware", ["gpu"], indirect=True)
 @pytest.mark.parametrize("kv_dtype", TOKEN_BYTES)
-def test_the_largest_heads_on_the_whole_card(hardware, kv_dtype):
-    check(hardware.open(), kv_dtype, QWEN, (400, 1, 4, 8, 16, 100), after_nan=True)
+def test_the_largest_heads_at_every_width(hardware, monkeypatch, kv_dtype):
+    shrink_slices(monkeypatch, QWEN, pages=2)
+    check(hardware.open(32), kv_dtype, QWEN, (400, 1, 4, 8, 16, 100), after_nan=True)
 
 
 @pytest.mark.parametrize(("kv_dtype", "heads"), CASES, ids=str)

@@ -14,7 +14,7 @@ from tests.emulator import EmulatedDevice
 from tests.ops.cuda.attention.heads import LLAMA, QWEN, WIDE, Heads, attend, prepared
 from tests.ops.cuda.attention.kv import int8_format
 from tests.ops.cuda.attention.kv.inputs import random_inputs
-from tests.ops.cuda.attention.kv.layers import on_reference, start_layer
+from tests.ops.cuda.attention.kv.layers import on_reference, shrink_slices, start_layer
 from tests.ops.cuda.support.devices import WatchedDevice, card
 from tests.ops.cuda.support.rounding import BF16_UNIT, FP32_SLACK, assert_within, to_bf16
 from tests.ops.cuda.support.sequences import alone, run_passes, totals
@@ -81,12 +81,17 @@ def test_scores_beyond_the_range_of_exp(hardware, heads):
     check(hardware.open(4, SHARED_KIB[heads]), heads, alone(70, 1, 1, 3, 30, 1), sharpness=40)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("heads", "sm_count"), [(LLAMA, 36), (QWEN, 1)], ids=str)
-def test_wgmma_prefill_wraps_its_pipeline_with_and_without_split_kv(hardware, heads, sm_count):
-    device = hardware.open(sm_count, 227, 90)
-    check(device, heads, [(20, 0), (190, 70), (40, 1)], sharpness=2, after_nan=True)
-    assert ("attention_flash_wgmma" in device.names) == (device.card.tier == 90)
+@pytest.mark.parametrize(
+    ("heads", "shared_kib", "capability"),
+    [(LLAMA, 99, 80), pytest.param(QWEN, 227, 90, marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_wide_passes_go_slice_by_slice(hardware, monkeypatch, heads, shared_kib, capability):
+    """Slices end inside chunks, at their edges, and after one span's last key but before another's."""
+    shrink_slices(monkeypatch, heads, pages=2)
+    device = hardware.open(1, shared_kib, capability)
+    check(device, heads, [(0, 128), (1, 70), (140, 3), (1, 1)], sharpness=2)
+    assert "attention_dequantise" in device.names
 
 
 def test_fp16_operands_and_synchronous_copies():
@@ -114,8 +119,9 @@ def test_pages_that_held_nan_can_be_used_again(hardware):
 @pytest.mark.parametrize("spoiled", [1, 2], ids=["key", "value"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_one_number_that_is_not_finite_reaches_the_output(hardware, spoiled, poison):
-    passes, attention = alone(5, 20, 1), LLAMA.attention()
+def test_one_number_that_is_not_finite_reaches_the_output(hardware, monkeypatch, spoiled, poison):
+    shrink_slices(monkeypatch, LLAMA, pages=1)
+    passes, attention = alone(5, 64, 1), LLAMA.attention()
     (inputs,) = random_inputs(LLAMA, totals(passes))
     inputs[spoiled][4, 9] = poison
     probe, _, pages = start_layer(hardware.open(4, 99), LLAMA, attention, passes)
@@ -136,7 +142,8 @@ def test_heads_that_fill_a_gpu(hardware):
 def test_every_card_has_a_config_for_each_format(capability):
     shared_kib = TIERS[capability].block_shared_bytes >> 10
     geometries = [attention_configs.AttentionShape(24, 4, 256, kv_dtype) for kv_dtype in KV_DTYPES]
-    operations = [attention_configs.AttentionOperation(each, decode) for each in geometries for decode in (True, False)]
+    operations = [attention_configs.AttentionOperation(each, decode=True) for each in geometries]
+    operations.append(attention_configs.AttentionOperation(geometries[0].dequantised, decode=False))
     assert len({operation.key for operation in operations}) == len(operations)
     for operation in operations:
         configs = operation.candidates(card(4, shared_kib, capability), operation.buckets[0]).values()
@@ -146,6 +153,7 @@ def test_every_card_has_a_config_for_each_format(capability):
 
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
 def test_the_largest_heads_fit_the_registers(decode):
-    operation = attention_configs.AttentionOperation(attention_configs.AttentionShape(24, 4, 256, "int8"), decode)
+    geometry = attention_configs.AttentionShape(24, 4, 256, "int8")
+    operation = attention_configs.AttentionOperation(geometry if decode else geometry.dequantised, decode)
     default, *_ = operation.candidates(card(132, 227, 90), operation.buckets[0]).values()
-    assert spill_bytes(compile_kernel(launcher._attention_kernel(operation.geometry, True, default), 90)) == 0
+    assert spill_bytes(compile_kernel(launcher._attention_kernel(geometry, True, default, sliced=not decode), 90)) == 0
