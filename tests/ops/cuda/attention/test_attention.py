@@ -83,7 +83,7 @@ def test_one_long_context_among_short_ones_gets_most_of_the_blocks(hardware, sm_
 
     device.launch = launch
     check(device, SINGLE, passes, sharpness=2)
-    assert [grid for name, grid in grids if name == "attention_flash_decode"][-2][2] >= 6 + sm_count * 9 // 10
+    assert [grid for name, grid in grids if name == "attention_flash_decode"][-3][2] >= 6 + sm_count * 9 // 10
 
 
 def test_decode_steps_that_ride_with_prompts_are_split_as_in_a_pass_of_their_own(hardware):
