@@ -72,6 +72,6 @@ struct BlockInfo {
   // Whether the token at `position` must not see a key.
   __device__ bool hides(int key, int position) const {
     const int lead = key - position;
-    return (CAUSAL ? lead > 0 : key >= keys) || (WINDOW && (lead >= WINDOW || -lead >= WINDOW));
+    return (CAUSAL ? lead > 0 : key >= keys) || (WINDOW && ((!CAUSAL && lead >= WINDOW) || -lead >= WINDOW));
   }
 };

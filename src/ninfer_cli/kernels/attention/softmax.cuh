@@ -24,7 +24,8 @@ __device__ inline int own_row(int side) {
 
 // Sets the scores of keys that a row's token does not see to minus infinity.
 __device__ inline void mask(float (&scores)[SCORE_FRAGMENTS][4], const BlockInfo& block, int first_key) {
-  if (!WINDOW && first_key + BLOCK_N - 1 <= block.position_of(warp_row())) {
+  const bool in_window = !WINDOW || block.position_of(warp_row() + MMA_M - 1) - first_key < WINDOW;
+  if (in_window && first_key + BLOCK_N - 1 <= block.position_of(warp_row())) {
     return;
   }
   const int positions[2] = {block.position_of(own_row(0)), block.position_of(own_row(1))};
