@@ -18,6 +18,7 @@ from ninfer_cli.artifact.parameter import Store
 from ninfer_cli.artifact.quant.formats import (
     CONTIGUOUS,
     FP8_INTERLEAVED,
+    GGUF_BLOCKS,
     NVFP4,
     Q4,
     Q5,
@@ -118,8 +119,9 @@ class RandomStore(Store):
         if kind is Kind.CODEBOOK:
             deviation = sqrt(deviation)  # Two rows are multiplied, and add about as much to a score as its logit.
         pools: tuple[Bytes, ...]
-        # Padding columns must hold zeros, which a pool cannot give.
-        whole = kind not in POOLED or rows * columns <= SMALL or columns % ROW_SPLIT_COLUMNS
+        # Padding columns must hold zeros, which a pool cannot give. ggml's blocks have none.
+        padded = columns % ROW_SPLIT_COLUMNS and format.layout != GGUF_BLOCKS
+        whole = kind not in POOLED or rows * columns <= SMALL or padded
         if format.layout != CONTIGUOUS and format not in GROUPED:
             if whole or format == FP8_INTERLEAVED:
                 pools, block = random_rows(format, rows, columns, deviation, random), 0
