@@ -44,7 +44,7 @@ void shuffle(u32 mask, u64* value, int source_lane, Site site);
 void ballot(u32 mask, u32* vote, Site site);
 void mma(float* c, const u32* a, u32 b0, u32 b1, Site site);
 void mma_m16n8k8(float* c, u32 top, u32 bottom, u32 b, Site site);
-void mma_m8n8k4(float* d, u32 a0, u32 a1, u32 b0, u32 b1, Site site);
+void mma_m8n8k4(float* d, u32 a0, u32 a1, u32 b0, u32 b1, bool along_k, Site site);
 void mma_s8(int* c, const u32* a, u32 b0, u32 b1, Site site);
 void mma_fp4(float* c, const u32* a_then_b, u32 a_scales, u32 b_scales, Site site);
 void ldmatrix_x4(u32* matrices, const void* row, bool transposed, Site site);

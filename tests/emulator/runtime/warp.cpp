@@ -207,6 +207,7 @@ __attribute__((noinline)) void compute_m16n8k8(u32) {
 
 // Column-major A and row-major B: lane k of a product's lower quad holds rows (or columns) 0 to 3 at that k, and lane k
 // of its upper quad the other four.
+template <bool ALONG_K>
 __attribute__((noinline)) void compute_m8n8k4(u32) {
   constexpr int UPPER = WARP / 2;
   float a[WARP][4];
@@ -220,7 +221,11 @@ __attribute__((noinline)) void compute_m8n8k4(u32) {
       const int column = (i & 4) + (lane & 2) + (i & 1);
       float sum = 0.0f;
       for (int k = 0; k < QUAD; ++k) {
-        sum += a[lower_quad + row / 4 * UPPER + k][row % 4] * b[lower_quad + column / 4 * UPPER + k][column % 4];
+        const auto value = [&](const float (&operand)[WARP][4], int line) {
+          const int quad = lower_quad + line / 4 * UPPER;
+          return ALONG_K ? operand[quad + line % 4][k] : operand[quad + k][line % 4];
+        };
+        sum += value(a, row) * value(b, column);
       }
       result<float>(lane)[i] += sum;
     }
@@ -325,14 +330,18 @@ void mma_m16n8k8(float* c, u32 top, u32 bottom, u32 b, Site site) {
   meet<compute_m16n8k8>(MMA, ALL_LANES, site);
 }
 
-void mma_m8n8k4(float* d, u32 a0, u32 a1, u32 b0, u32 b1, Site site) {
+void mma_m8n8k4(float* d, u32 a0, u32 a1, u32 b0, u32 b1, bool along_k, Site site) {
   const int lane = current_lane();
   operands.result[lane] = d;
   operands.a[0][lane] = a0;
   operands.a[1][lane] = a1;
   operands.b[0][lane] = b0;
   operands.b[1][lane] = b1;
-  meet<compute_m8n8k4>(MMA, ALL_LANES, site);
+  if (along_k) {
+    meet<compute_m8n8k4<true>>(MMA, ALL_LANES, site);
+  } else {
+    meet<compute_m8n8k4<false>>(MMA, ALL_LANES, site);
+  }
 }
 
 void mma_fp4(float* c, const u32* a_then_b, u32 a_scales, u32 b_scales, Site site) {

@@ -77,25 +77,32 @@ struct __align__(LINE_BYTES) Stage : WeightStage<Seg> {
 
   __device__ void multiply_tile(int tile, typename Base::Sums& sums) const {
     const u32 lane = lane_index();
+    const u32 input_lane = TileMma::input_lane();
     Tile decoded[WARP_STRIPS];
 #pragma unroll
     for (int strip = 0; strip < WARP_STRIPS; ++strip) {
       decoded[strip] = Base::Range::decode(this->own_tiles(strip), tile, lane);
+#pragma unroll
+      for (u32& pair : decoded[strip].pairs) {
+        pair = TileMma::arrange(pair);
+      }
     }
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; ++t) {
-      const Row& row = inputs[(t * MMA_TOKENS + lane / ROW_LANES) % TILE_M];
-      const operand* run = row.values + tile * TILE_COLUMNS + lane % ROW_LANES * VECTOR;
+      const Row& row = inputs[(t * MMA_TOKENS + input_lane / ROW_LANES) % TILE_M];
+      const operand* run = row.values + tile * TILE_COLUMNS + input_lane % ROW_LANES * VECTOR;
       const uint4 runs[HALVES] = {load_as<uint4>(run), load_as<uint4>(run + HALF_COLUMNS)};
 #pragma unroll
       for (int strip = 0; strip < WARP_STRIPS; ++strip) {
 #pragma unroll
         for (int group = 0; group < Format::GROUPS; ++group) {
-          float unscaled[4] = {};
+          TileMma product;
 #pragma unroll
           for (int half = group; half < HALVES; half += Format::GROUPS) {
-            decoded[strip].multiply(unscaled, half, runs[half]);
+            product.add(decoded[strip].pairs + pair_index(half, 0, 0), runs[half]);
           }
+          float unscaled[4];
+          product.total(unscaled);
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             if constexpr (!OPERANDS_ARE_BF16) {

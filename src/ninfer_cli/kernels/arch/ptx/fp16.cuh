@@ -24,3 +24,11 @@ __device__ inline void mma_m8n8k4(float (&d)[8], uint2 a, uint2 b) {
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7])
       : "r"(a.x), "r"(a.y), "r"(b.x), "r"(b.y));
 }
+
+// The same with both operands transposed: a lane gives A[4h + c][i] in `a` and B[i][4h + c] in `b`.
+__device__ inline void mma_m8n8k4_along_k(float (&d)[8], uint2 a, uint2 b) {
+  asm("mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32 {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9}, {%10,%11}, "
+      "{%0,%1,%2,%3,%4,%5,%6,%7};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7])
+      : "r"(a.x), "r"(a.y), "r"(b.x), "r"(b.y));
+}

@@ -84,3 +84,5 @@ __device__ inline void ldmatrix_x4_trans(u32 (&matrices)[4], const void* row) {
     matrices[i] = movmatrix_trans(matrices[i]);
   }
 }
+
+#include "arch/sm70/tile_mma.cuh"

@@ -11,3 +11,5 @@ __device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   mma_m16n8k8(c, a[0], a[1], b0);
   mma_m16n8k8(c, a[2], a[3], b1);
 }
+
+#include "arch/tile_mma.cuh"

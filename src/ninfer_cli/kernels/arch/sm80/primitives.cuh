@@ -22,3 +22,5 @@ constexpr bool OPERANDS_ARE_BF16 = true;
 __device__ inline u32 pack_operands(float low, float high) {
   return pack_bf16x2(low, high);
 }
+
+#include "arch/tile_mma.cuh"

@@ -16,5 +16,9 @@ EMULATOR_INLINE void mma_m16n8k8(float (&c)[4], u32 top, u32 bottom, u32 b, emul
 }
 
 EMULATOR_INLINE void mma_m8n8k4(float (&d)[8], uint2 a, uint2 b, emulator::Site site = emulator::here()) {
-  emulator::mma_m8n8k4(d, a.x, a.y, b.x, b.y, site);
+  emulator::mma_m8n8k4(d, a.x, a.y, b.x, b.y, false, site);
+}
+
+EMULATOR_INLINE void mma_m8n8k4_along_k(float (&d)[8], uint2 a, uint2 b, emulator::Site site = emulator::here()) {
+  emulator::mma_m8n8k4(d, a.x, a.y, b.x, b.y, true, site);
 }
