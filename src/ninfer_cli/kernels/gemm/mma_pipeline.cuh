@@ -174,6 +174,9 @@ struct InputLoader {
     return lanes;
   }();
   static constexpr int ITER_TOKENS = THREADS / LANES;
+  static constexpr int TOKEN_RUNS = ROW_RUNS / LANES;
+  static constexpr int RUNS = ceil_div(TILE_M, ITER_TOKENS) * TOKEN_RUNS;  // of a thread
+  static constexpr int BATCH = 8;
 
   const int token = threadIdx.x / LANES;
   const int in_stage = threadIdx.x % LANES * VECTOR;
@@ -192,28 +195,48 @@ struct InputLoader {
     load_rows(stage, [&](int first) { return source + first * stride; });
   }
 
+  // One of the RUNS that this thread loads in a stage.
+  struct Run {
+    int first;   // its token is `first + token`
+    int offset;  // from the thread's first column
+
+    __device__ Run(int index) : first(index / TOKEN_RUNS * ITER_TOKENS), offset(index % TOKEN_RUNS * LANES * VECTOR) {}
+  };
+
+  // Scales a run and stores it as fp16. The whole warp takes part.
+  __device__ void convert(SmemStage& stage, Run run, uint4 loaded) const {
+    const Vector values = Vector::unpack(loaded);
+    const float scale = tile_scale(values);
+    if (run.first + token < tokens) {
+      auto& row = stage.inputs[run.first + token];
+      store_as(row.values + in_stage + run.offset, (values * fast_reciprocal(scale)).operands());
+      row.scales[(in_stage + run.offset) / TILE_COLUMNS] = scale;
+    }
+  }
+
   // row_of(first) is this thread's source for token `first + token`.
+  // Without cp.async, a batch of runs is requested before the first is converted, so that their waits overlap.
   template <class RowOf>
   __device__ void load_rows(SmemStage& stage, RowOf row_of) {
 #pragma unroll
-    for (int first = 0; first < TILE_M; first += ITER_TOKENS) {
+    for (int batch = 0; batch < RUNS; batch += BATCH) {
+      uint4 loaded[BATCH];
 #pragma unroll
-      for (int offset = 0; offset < SmemStage::COLUMNS; offset += LANES * VECTOR) {
-        const bool wanted = first + token < tokens;
-        const bool inside = SmemStage::EVEN_K || column + offset < Weights::COLUMNS;
-        const bf16* run = row_of(first) + offset;
-        if constexpr (OPERANDS_ARE_BF16) {
-          if (wanted) {
-            cp_async_zfill(stage.inputs[first + token].values + in_stage + offset, run, inside);
-          }
-        } else {
-          const Vector values = wanted && inside ? Vector::load(run) : Vector{};
-          const float scale = tile_scale(values);
-          if (wanted) {
-            auto& row = stage.inputs[first + token];
-            store_as(row.values + in_stage + offset, (values * fast_reciprocal(scale)).operands());
-            row.scales[(in_stage + offset) / TILE_COLUMNS] = scale;
-          }
+      for (int i = 0; i < min(BATCH, RUNS - batch); ++i) {
+        const Run run(batch + i);
+        const bool wanted = run.first + token < tokens;
+        const bool inside = SmemStage::EVEN_K || column + run.offset < Weights::COLUMNS;
+        const bf16* from = row_of(run.first) + run.offset;
+        if constexpr (!OPERANDS_ARE_BF16) {
+          loaded[i] = load_global_or_zero(from, wanted && inside);
+        } else if (wanted) {
+          cp_async_zfill(stage.inputs[run.first + token].values + in_stage + run.offset, from, inside);
+        }
+      }
+      if constexpr (!OPERANDS_ARE_BF16) {
+#pragma unroll
+        for (int i = 0; i < min(BATCH, RUNS - batch); ++i) {
+          convert(stage, Run(batch + i), loaded[i]);
         }
       }
     }
