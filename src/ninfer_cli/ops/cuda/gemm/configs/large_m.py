@@ -113,10 +113,12 @@ def has_registers_for_int8(config: TileConfig) -> bool:
 def _has_registers(card: Card, shape: MatrixShape, config: TileConfig) -> bool:
     """With few registers or a large tile, a warp can hold only one strip of a register-heavy format.
 
-    Volta's mma takes more registers, so there 2-bit codes are heavy too, and a medium tile is as limited.
+    Volta's mma takes more registers. There a medium tile is as limited, and 2-bit codes are heavy and need them all.
     """
     few, large, volta = _has_few_registers(config), config.tile_m > MEDIUM_TILE_M, card.tier == VOLTA
     if (large and few) or config.tile_m > MAX_WARP_TOKENS * config.threads // WARP:
+        return False
+    if volta and few and main_segment(shape).format.bits <= MIN_CODE_BITS:
         return False
     light_on_volta = all(MIN_CODE_BITS < part.format.bits < HEAVY_BITS for part in shape.segments)
     heavy = is_register_heavy(shape) or (volta and not light_on_volta)
