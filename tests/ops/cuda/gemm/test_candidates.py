@@ -71,3 +71,18 @@ def test_large_m_candidates_are_right(bucket, tokens):
     """Larger buckets take more blocks of the same configs."""
     names = candidate_logits("small_n", bucket, tokens)
     assert any(name.endswith("-s2") for name in names), "none has split-K"
+
+
+@pytest.mark.slow
+def test_volta_gives_a_token_the_same_bits_at_every_position():
+    """Its four MMAs take the tokens in different orders."""
+    volta, tokens, parameter = card(2, 96, 70), 16, random_matrix(Q4, 24, 208, np.random.default_rng(2))
+    with closing(WatchedDevice(EmulatedDevice(volta), volta, lazy=True)) as device:
+        probe = Probe(device, tokens)
+        ops = probe.ops
+        table, head = ops.matrix(bf16_matrix(SIGNS[:tokens, :208])), ops.matrix(parameter)
+        probe.start(partial(ops.embed, table=table, norm=ops.norm(FACTOR[:208], 0)), head)
+        (first,), (rolled,) = (probe.run(prompt(np.roll(range(tokens), by)), logits=True) for by in (0, 7))
+    inputs, decoded = SIGNS[:tokens, :208] * FACTOR[:208].astype(np.float64), parameter.decode()
+    assert_within(first, inputs @ decoded.T, FP32_SLACK * np.abs(inputs) @ np.abs(decoded).T)
+    assert np.roll(first, 7, axis=0).tobytes() == rolled.tobytes()
