@@ -2,15 +2,18 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, Q6, Q8
 from ninfer_cli.ops.cuda.gemm.configs.select import CUBLAS, FP16_CUBLAS_ABOVE, GemmOperation
+from ninfer_cli.ops.cuda.gemm.tiling import STORE_BRANCH
 from ninfer_cli.ops.cuda.weights.layout import stack
 from tests.ops.cuda.support.devices import H100, DryDevice
-from tests.ops.cuda.support.layer import Layer, matrices
-from tests.ops.cuda.support.probe import EDGES, LIBRARY_TOKENS, Probe
-from tests.ops.cuda.support.weights import joined
+from tests.ops.cuda.support.layer import FP8_ROUNDINGS, Layer, matrices, product
+from tests.ops.cuda.support.probe import EDGES, LIBRARY_TOKENS, Probe, prompt
+from tests.ops.cuda.support.rounding import to_bf16
+from tests.ops.cuda.support.weights import bf16_matrix, joined
 
 
 def small_layer(device, gated=None, **options):
@@ -33,6 +36,24 @@ def test_a_long_prompt_as_w8a8(hardware, tier):
     layer = small_layer(device, sizes=(1, 2.0**-12, 2.0**12), prefill_a8=True)
     layer.check(LIBRARY_TOKENS)
     layer.check(3)
+
+
+@pytest.mark.slow
+def test_a_w8a8_branch_replaces_what_its_buffer_held(hardware):
+    """On Hopper, cuBLAS itself stores it."""
+    [weights], probe = matrices(64, (Q4, 32)), Probe(hardware.open(4, 227, 90), LIBRARY_TOKENS, prefill_a8=True)
+    ops, rows = probe.ops, to_bf16(np.random.default_rng(0).standard_normal((LIBRARY_TOKENS, 64)))
+    table, matrix = ops.matrix(bf16_matrix(np.full((1, 32), 100))), ops.matrix(weights)
+    norm = ops.norm(np.ones(32, np.float32), 0)
+
+    def forward(batch):
+        hidden = ops.embed(batch, table, norm)
+        ops.gemms.multiply(*probe.feed(hidden, 64), matrix, STORE_BRANCH, hidden.residual)
+        probe.keep_residual(hidden)
+        return hidden
+
+    probe.start(forward, table)
+    product(rows, weights.decode(), FP8_ROUNDINGS).check(*probe.run(prompt([0] * LIBRARY_TOKENS), rows))
 
 
 def test_8_bits_are_for_matrices_whose_every_parameter_allows_them_unless_asked():

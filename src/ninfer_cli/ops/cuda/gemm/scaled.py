@@ -9,7 +9,7 @@ from ninfer_cli.gpu.device import NULL, OPERAND_BYTES, Card, Gemm, Kernel, Opera
 from ninfer_cli.gpu.tiers import HOPPER, VOLTA
 from ninfer_cli.ops.cuda.gemm.cublas import even_slices
 from ninfer_cli.ops.cuda.gemm.smoothing import Smoothing
-from ninfer_cli.ops.cuda.gemm.tiling import GemmOutput
+from ninfer_cli.ops.cuda.gemm.tiling import ADD_RESIDUAL, GemmOutput
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, Matrix
@@ -69,9 +69,9 @@ def multiply_scaled(
 
         width = part.rows // rows_per_value
         output = target.pointer + part.first_row // rows_per_value * target.value_bytes
-        adds = target.value_bytes == FP32_BYTES
+        fp32, adds = target.value_bytes == FP32_BYTES, target.epilogue == ADD_RESIDUAL
         operands = (inputs, columns, weights, columns)
-        gemm = Gemm(tokens, part.rows, columns, *operands, output, target.stride, adds, adds, codec.operands)
+        gemm = Gemm(tokens, part.rows, columns, *operands, output, target.stride, fp32, adds, codec.operands)
         if workspace.card.tier == HOPPER and not shape.paired:  # There cuBLAS applies the scales itself.
             workspace.gemm(replace(gemm, x_scales=token_scales, weights_scales=row_scales))
             continue
