@@ -7,7 +7,7 @@ from ninfer_cli.base.errors import NinferError, NoGpuError
 from ninfer_cli.base.memory import KIB
 
 VARIABLE = "NINFER_TIER"
-VOLTA, HOPPER = 70, 90
+VOLTA, TURING, HOPPER = 70, 75, 90
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import cache
 
 from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.gpu.device import Card
-from ninfer_cli.gpu.tiers import HOPPER, VOLTA
+from ninfer_cli.gpu.tiers import HOPPER, TURING, VOLTA
 from ninfer_cli.ops.batch import MAX_DRAFTS, PAGE_TOKENS
 from ninfer_cli.ops.cuda.attention.codecs import CODECS, OPERANDS, Codec
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import SMEM_OVERHEAD_BYTES, WARPGROUP_WARPS
@@ -178,6 +178,8 @@ PREFILL_CONFIGS = (
     PrefillConfig(warps=3, block_n=32, stages=2),
 )
 VOLTA_CONFIGS = (PREFILL_CONFIGS[0], PrefillConfig(warps=4, block_n=32, stages=2))
+TURING_CONFIGS = (*PREFILL_CONFIGS[:-1], PrefillConfig(warps=4, block_n=16, stages=2), PREFILL_CONFIGS[-1])
+"""With heads of 256, only the shortest tiles leave room for a warp on each of an SM's four schedulers."""
 HOPPER_CONFIG = PrefillConfig(warps=8, block_n=64, stages=5, wgmma=True)
 
 
@@ -207,4 +209,6 @@ class AttentionOperation:
             configs = (HOPPER_CONFIG, *configs)
         elif card.tier == VOLTA:
             configs = VOLTA_CONFIGS
+        elif card.tier == TURING:
+            configs = TURING_CONFIGS
         return {config.name: config for config in configs if config.shared_bytes(geometry) <= card.block_shared_bytes}

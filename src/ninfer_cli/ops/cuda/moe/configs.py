@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ninfer_cli.gpu.device import Card
-from ninfer_cli.gpu.tiers import HOPPER, VOLTA
+from ninfer_cli.gpu.tiers import HOPPER, TURING, VOLTA
 from ninfer_cli.ops.cuda.gemm.configs.large_m import is_register_heavy
 from ninfer_cli.ops.cuda.gemm.configs.select import GemmOperation
 from ninfer_cli.ops.cuda.gemm.configs.small_m import MAX_SMALL_M
@@ -30,6 +30,8 @@ TILES = [
 ]
 HOPPER_SMALL_TILE = TileConfig(warps_n=4, warps_k=1, warp_strips=1, warp_tiles=4, blocks_per_sm=4)
 """For the smallest groups on Hopper, where it beats `TILES` and wgmma."""
+TURING_LARGE_TILE = TileConfig(warps_n=8, warps_k=1, warp_strips=1, warp_tiles=2, blocks_per_sm=1)
+"""For the largest groups on Turing. Every block converts its activations to fp16, so it should take many rows."""
 WGMMA_TILES = {
     32: [WgmmaTile(32, stage_tiles=4), WgmmaTile(32, stage_tiles=2)],
     64: [WgmmaTile(64, stage_tiles=2), WgmmaTile(64, stage_tiles=1)],
@@ -95,7 +97,8 @@ class MoeOperation:
         pairs = next((size for size in GROUP_SIZES if size >= share), GROUP_SIZES[-1])
         with_shared = self._shared_is_alike and self.up.paired and bucket <= MAX_SHARED_BUCKET
         one_strip = card.tier == VOLTA or is_register_heavy(self.up) or is_register_heavy(self.down)
-        tiles = [HOPPER_SMALL_TILE, *TILES] if card.tier == HOPPER and pairs == GROUP_SIZES[0] else TILES
+        own = {(HOPPER, GROUP_SIZES[0]): [HOPPER_SMALL_TILE], (TURING, GROUP_SIZES[-1]): [TURING_LARGE_TILE]}
+        tiles = own.get((card.tier, pairs), []) + TILES
         found = {}
         for config in (base._replace(tile_m=pairs) for base in tiles if base.warp_strips == 1 or not one_strip):
             up, down = (mma_gemm(card, each, config) for each in self._projections(with_shared))
