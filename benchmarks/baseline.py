@@ -19,6 +19,8 @@ LLAMA_CPP_NOTE = (
     "same with `-d 32768`, `llama-bench -fa 1 -p 8192 -b 4096 -ub 2048`, and "
     "`llama-batched-bench -npp 512 -ntg 128 -npl 8` and `-npl 32`."
 )
+PROMPT_TOKENS = 8192
+"""The prompt of every quoted prefill."""
 OTHER_MODELS = {
     ("mixture", "decode", 1): 223.0,
     ("mixture", "decode", 8): 986.0,

@@ -24,6 +24,7 @@ PROMPT_TOKENS, LONG_DEPTH, BATCH_DEPTH = 8192, 32_768, 512
 BATCHES = f"--prompt-tokens 0 --batch 8,32 --depth {BATCH_DEPTH} --new-tokens 43"
 ONLY_DECODE = "--prompt-tokens 0 --prefill-chunk 1 --device-profile off"
 """A chunk of one token compiles no kernel that a decode step does not use."""
+NEAR_AND_FAR = f"--prompt-tokens {PROMPT_TOKENS} --depth 0,{LONG_DEPTH} --new-tokens 43 --device-profile off"
 SHORT_PREFILL = "--prompt-tokens 2048 --new-tokens 0 --device-profile off"
 EDGES = M_SUB_BUCKETS[1:-1]
 WIDTHS = f"--prompt-tokens {','.join(str(edge + past) for edge in EDGES for past in (0, 1))} --new-tokens 0 --repeat 5"
@@ -45,12 +46,16 @@ BENCHES = {
 }
 """NINFER_TIER and the flags of `ninfer bench`. Three runs of 43 steps cover the context that llama.cpp's 128 do."""
 MODELS = {
-    "mixture": (MOE_MODEL, f"--prompt-tokens {PROMPT_TOKENS} --batch 1,8 --depth {BATCH_DEPTH} --new-tokens 43"),
+    "mixture": (MOE_MODEL, f"--prompt-tokens 512,{PROMPT_TOKENS} --batch 1,8,32 --depth {BATCH_DEPTH} --new-tokens 43"),
     "gguf": ("qwen38-27b-gguf", ONLY_DECODE),
     "ternary": ("bonsai2-27b", ONLY_DECODE),
     "ternary-a8": ("bonsai2-27b", f"{ONLY_DECODE} --prefill-a8"),
     "qwen3": ("qwen3-8b-gguf", ONLY_DECODE),
     "llama31": ("llama31-8b-gguf", ONLY_DECODE),
+    "gemma4": ("gemma4-31b-gguf", NEAR_AND_FAR),
+    "gemma4-moe": ("gemma4-26b-a4b-gguf", NEAR_AND_FAR),
+    "gpt-oss": ("gpt-oss-20b-gguf", NEAR_AND_FAR),
+    "glm47": ("glm47-flash-gguf", NEAR_AND_FAR),
 }
 """Other synthetic models, and the flags of `ninfer bench`."""
 PROGRAMS = {

@@ -251,6 +251,10 @@ MODEL_TITLES = {
     "ternary-a8": "The same with 8-bit activations",
     "qwen3": "Qwen3-8B as Q4_K",
     "llama31": "Llama-3.1-8B as Q4_K",
+    "gemma4": "Gemma 4 31B as Q4_0",
+    "gemma4-moe": "Gemma 4 26B-A4B as Q4_0",
+    "gpt-oss": "gpt-oss 20B as MXFP4",
+    "glm47": "GLM-4.7-Flash as Q4_0",
 }
 
 
@@ -264,6 +268,8 @@ def models_table(results: Results) -> list[str]:
 
 def _model_row(name: str, rate: Document) -> list[str]:
     ours, peer = rate["tokens_per_second"], OTHER_MODELS.get((name, rate["kind"], rate["batch"]))
+    if rate["kind"] == "prefill" and rate["tokens"] != baseline.PROMPT_TOKENS:
+        peer = None
     beside = [f"{speed(peer)} {MARK}", f"{ours / peer:.2f}x"] if peer else ["-", "-"]
     title = f"{MODEL_TITLES[name]}: {title_of(rate).lower()}"
     return [title, speed(ours), speed(rate["limit"]), f"{ours / rate['limit']:.0%}", *beside]

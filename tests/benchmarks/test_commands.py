@@ -174,7 +174,8 @@ def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, smal
     rounds = re.findall(r"\| (\w+), (\d) drafts, .* of (\S+) \| \S+ at (\S+) a round", blocks["speculation"])
     assert rounds == [*[("MTP", "3", "3.0", "2.75")] * 2, *[("DFlash2", "7", "7.0", "3.5")] * 2]
     assert re.search(r"\| Digits, .* \| 4 \| .*x \| 0 of 0 \| yes \|", blocks["copies"])
-    assert re.findall(r"% \| ([^|]+) \|", blocks["models"]) == ["223.0 †", "986 †", "12,014 †", "80.4 †", *"----"]
+    peers = ["223.0 †", "986 †", "-", "-", "12,014 †", "80.4 †", *"-" * 16]
+    assert re.findall(r"% \| ([^|]+) \|", blocks["models"]) == peers
     assert re.search(r"\| 32 / 33 \|( [\d.]+ / [\d.]+ \|){3}\n", blocks["widths"])
     assert re.findall(r"\| `(\S+)` \| [\d,]+ \|", blocks["kv"]) == list(KV_DTYPES)
     assert "| `int8` | 1,056 |" in blocks["kv"]
