@@ -19,8 +19,8 @@ MAX_DECODE_TOKENS = 1 + MAX_DRAFTS
 FEW_TOKENS, MANY_TOKENS = 4, 8
 """Decode kernels are compiled for spans of one token, and of so many. Longer spans take more blocks."""
 MAX_DECODE_ROWS = 64
-MAX_ACCUMULATORS, MAX_VOLTA_ACCUMULATORS = 96, 64
-"""The registers of a decode thread that may hold outputs. Volta's MMA takes many for itself."""
+MAX_ROW_REGISTERS, MAX_VOLTA_ROW_REGISTERS = 144, 80
+"""The registers that a decode thread can spare for its rows. Volta's MMA takes many for itself."""
 PATCH = 32
 """The columns that a decode warp takes at a time, as in `kernels/kv/patch.cuh`."""
 
@@ -128,8 +128,9 @@ class DecodeConfig:
         results = rows * (key_warps * (head_size + VECTOR) + self.warps) * FP32_BYTES
         return max(loop, results) + (rows * self.warps + VECTOR) * FP32_BYTES
 
-    def accumulators(self, geometry: AttentionShape) -> int:
-        return ceil_div(geometry.head_size, PATCH * self._column_warps(geometry.head_size)) * self.block_m
+    def row_registers(self, geometry: AttentionShape) -> int:
+        """A row takes one for each of the warp's patches of outputs, and one for its softmax."""
+        return (ceil_div(geometry.head_size, PATCH * self._column_warps(geometry.head_size)) + 1) * self.block_m
 
     def _column_warps(self, head_size: int) -> int:
         return min(self.warps, next(warps for warps in (2, 4, 8) if warps * PATCH >= head_size))
@@ -145,11 +146,11 @@ def widened(config: DecodeConfig, geometry: AttentionShape, longest: int, card: 
     if longest > MAX_DECODE_TOKENS:
         tokens = MAX_DECODE_TOKENS
     rows = tokens * geometry.heads // geometry.kv_heads
-    registers = MAX_VOLTA_ACCUMULATORS if card.tier == VOLTA else MAX_ACCUMULATORS
+    registers = MAX_VOLTA_ROW_REGISTERS if card.tier == VOLTA else MAX_ROW_REGISTERS
     for blocks in range(ceil_div(rows, MAX_DECODE_ROWS), ceil_div(rows, MMA_N)):
         for stages in range(config.stages, 1, -1):
             wide = replace(config, stages=stages, block_m=round_up(ceil_div(rows, blocks), MMA_N))
-            if wide.shared_bytes(geometry) <= card.block_shared_bytes and wide.accumulators(geometry) <= registers:
+            if wide.shared_bytes(geometry) <= card.block_shared_bytes and wide.row_registers(geometry) <= registers:
                 return wide
     return config
 
