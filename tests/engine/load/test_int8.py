@@ -97,7 +97,7 @@ def test_a_busy_card_gives_no_figure():
 
 
 @pytest.mark.slow
-def test_the_choice_reaches_the_kernels_and_the_disk_key(gguf, speedups, folder, monkeypatch):
+def test_the_choice_reaches_the_kernels_and_keeps_the_disk_cache(gguf, speedups, folder, monkeypatch):
     monkeypatch.setattr(cuda_device, "CudaDevice", lambda index: DryDevice(RTX_4090))
     monkeypatch.setattr(startup, "startup_configs", lambda *arguments: {})
     speedups += [1.2, 2.0]
@@ -109,4 +109,4 @@ def test_the_choice_reaches_the_kernels_and_the_disk_key(gguf, speedups, folder,
             found.append(("scaled_smooth" in kernels, runtime._disk.folder.namespace))
     (slow_smooths, slow_key), (fast_smooths, fast_key) = found
     assert (slow_smooths, fast_smooths) == (False, True)
-    assert slow_key != fast_key
+    assert slow_key == fast_key

@@ -25,7 +25,7 @@ ALWAYS_KEYED = {
 
 
 def disk_key(artifact: Artifact, options: RuntimeOptions, layout: MemoryLayout) -> str:
-    """Sizes that follow the free memory are left out."""
+    """What follows the free memory or the card's measured speed is left out, as the user has changed nothing."""
     config, backend, drafter = layout.config, layout.backend, layout.spec.drafter
     facts = {
         "layout": LAYOUT,
@@ -38,7 +38,6 @@ def disk_key(artifact: Artifact, options: RuntimeOptions, layout: MemoryLayout) 
         "image_pages": layout.snapshot_pages,
         "yarn": config.yarn,
         **_keyed(config.numerics),
-        **({"fast_int8": True} if config.fast_int8 else {}),
         "drafter": drafter,
         "drafts": config.drafts,  # They lengthen the stored history of DeltaNet's convolution.
     }
