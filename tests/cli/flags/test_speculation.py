@@ -27,7 +27,7 @@ def summary(stderr):
         ("--spec none --ngram-draft-tokens 0 --lookup-ngram 0 --no-lm-head-draft", None, ""),
         ("", Speculation("auto"), ""),
         ("--draft-tokens 2", Speculation("auto", 2), ""),
-        ("--spec none --ngram-min-match 8", None, "does nothing without --spec"),
+        ("--spec none --ngram-min-match 8", None, "does nothing with --spec none"),
         ("--spec auto", Speculation("auto"), ""),
         ("--spec mtp --draft-tokens 5 --lm-head-draft --adaptive-mtp", Speculation("mtp", 5, True, True), ""),
         ("--spec dflash --full-draft-head --ngram-draft-tokens 0", Speculation("dflash", None, False, False, 0), ""),

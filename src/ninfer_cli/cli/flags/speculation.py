@@ -61,7 +61,7 @@ class SpeculationFlags:
         for flag in filter(given.get, given):
             raise NinferError(f"{flag} needs --spec mtp, dflash, dflash2, ngram or auto")
         if match is not None:
-            log.info("--ngram-min-match does nothing without --spec")
+            log.info("--ngram-min-match does nothing with --spec none")
         return None
 
 

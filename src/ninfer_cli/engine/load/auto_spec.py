@@ -22,36 +22,33 @@ def with_drafts(fitter: Fitter, plain: MemoryLayout) -> MemoryLayout:
     artifact, options = fitter.artifact, fitter.options
     if artifact.pooling is not None:
         return plain
-    passed_over = [reason for kind, reason in artifact.left_out.items() if kind in DRAFT_TOKENS]
-    layouts = _layouts(fitter, plain, passed_over)
+    layouts = _layouts(fitter, plain)
+    best, passed_over = next(layouts)
+    chosen = best
     if options.disk and options.prefix_cache and (stored := entry_counts(options.disk.path)):
-        fitting = list(layouts)
+        fitting = [best, *(layout for layout, _ in layouts)]
         chosen = max(fitting, key=lambda layout: stored[disk_key(artifact, options, layout)])
-        if chosen is not fitting[0]:
-            way = f"--spec {fitting[0].spec.name} would start it afresh"
+        if chosen is not best:
+            way = f"--spec {best.spec.name} would start it afresh"
             passed_over = [f"the disk cache in {options.disk.path} was written so, and {way}"]
-    else:
-        chosen = next(layouts)
     return replace(chosen, spec_notice=_notice(chosen.spec, passed_over), fallback=plain.fallback)
 
 
-def _layouts(fitter: Fitter, plain: MemoryLayout, passed_over: list[str]) -> Iterator[MemoryLayout]:
-    """Yield the layouts that fit, from the best drafter's to `plain`. Notes why any before the first did not."""
+def _layouts(fitter: Fitter, plain: MemoryLayout) -> Iterator[tuple[MemoryLayout, list[str]]]:
+    """Yield the layouts that fit, from the best drafter's to `plain`, each with why better ones do not."""
+    faults = [reason for kind, reason in fitter.artifact.left_out.items() if kind in DRAFT_TOKENS]
     too_large: list[str] = []
     for spec in automatic_specs(fitter.artifact, fitter.options):
         try:
             layout = _beside(fitter.with_spec(spec), plain)
         except NinferError as error:
-            passed_over.append(f"{spec.name} cannot run: {error}")
+            faults.append(f"{spec.name} cannot run: {error}")
             continue
         if layout is None:
             too_large.append(f"--spec {spec.name}")
-            continue
-        passed_over += _shortage(too_large)
-        passed_over, too_large = [], []
-        yield layout
-    passed_over += _shortage(too_large)
-    yield plain
+        else:
+            yield layout, faults + _shortage(too_large)
+    yield plain, faults + _shortage(too_large)
 
 
 def _beside(fitter: Fitter, plain: MemoryLayout) -> MemoryLayout | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from ninfer_cli.engine.schedule.scheduler import Pass
 from ninfer_cli.engine.schedule.sequence import Sequence
+from ninfer_cli.engine.spec.adaptive import AdaptiveDraftLength
 from ninfer_cli.engine.spec.verify import PADDING, VerifyPlanner
 from ninfer_cli.ops.backend import Backend
 from ninfer_cli.ops.batch import MAX_SKIPPED, PAGE_TOKENS
@@ -46,16 +47,21 @@ class DrafterRunner:
         else:
             self._skip(work)
         if adaptive and adaptive.backs_off:
-            if count:
-                indices = {sequence: sequence.cached + 1 for sequence in work.sampled}
-                self._probe, count = _Probe(indices, self.backend.first_drafts([each.slot for each in indices])), 0
-            elif work.ends_prompt:
-                adaptive.begin_reply()
-            if self._probe and (outcomes := self._probe.outcomes()):
-                self._probe = None
-                adaptive.record(outcomes)
+            self._follow_probes(adaptive, work, probes=count > 0)
+            count = 0  # A probe's draft is never verified.
         for sequence in work.sampled:
             sequence.drafts = count
+
+    def _follow_probes(self, adaptive: AdaptiveDraftLength, work: Pass, probes: bool) -> None:
+        """Note a probe that was just queued, and report the latest one once its tokens have come."""
+        if probes:
+            indices = {sequence: sequence.cached + 1 for sequence in work.sampled}
+            self._probe = _Probe(indices, self.backend.first_drafts([sequence.slot for sequence in indices]))
+        elif work.ends_prompt:
+            adaptive.begin_reply()
+        if self._probe and (outcomes := self._probe.outcomes()):
+            self._probe = None
+            adaptive.record(outcomes)
 
     def _skip(self, work: Pass) -> None:
         """Write zeros ahead, within each sequence's last page, so that most steps need no launch."""

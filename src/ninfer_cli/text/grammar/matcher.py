@@ -72,10 +72,8 @@ class GrammarMatcher:
     @staticmethod
     def masks_of(requests: Sequence[tuple["GrammarMatcher", list[int]]]) -> list[list[Mask]]:
         """`masks` for several matchers of one compiler, in parallel. A client's own grammar is timed, so runs alone."""
-        pool, pooled = (
-            requests[0][0]._pool,
-            {matcher: drafts for matcher, drafts in requests if matcher._name == SCHEMA},
-        )
+        pool = requests[0][0]._pool
+        pooled = {matcher: drafts for matcher, drafts in requests if matcher._name == SCHEMA}
         unsettled = [matcher for matcher in pooled if matcher._mask is None]
         for matcher, mask in zip(unsettled, pool.next_masks([each._inner for each in unsettled]), strict=True):
             matcher._mask = matcher._checked(matcher._inner, mask)
