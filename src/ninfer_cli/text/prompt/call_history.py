@@ -15,6 +15,7 @@ from ninfer_cli.text.prompt.tool_text import with_result_as_text
 from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+_KEYWORDS = ("description", "type", "properties", "required", "nullable")
 _TEXT_MARK = rf"{PLAIN_MARK}3:(\d+){PLAIN_MARK}"
 
 
@@ -36,6 +37,20 @@ def described(tool: dict[str, Any]) -> dict[str, Any]:
         members = {key: spelled(member) for key, member in properties(parameters).items()}
         function["parameters"] = parameters | {"properties": members}
     return tool | {"function": function}
+
+
+def with_marked_names(tool: dict[str, Any]) -> dict[str, Any]:
+    """Mark a wrapped tool's parameters that are named like a schema's keywords, which Gemma 4's template omits."""
+
+    def marked(schema: object) -> object:
+        if not isinstance(schema, dict):
+            return schema
+        members = {key + PLAIN_MARK * (key in _KEYWORDS): marked(one) for key, one in properties(schema).items()}
+        inner = {"properties": members, "items": marked(schema.get("items"))}
+        return schema | {key: value for key, value in inner.items() if value}
+
+    function = tool["function"]
+    return tool | {"function": function | {"parameters": marked(function.get("parameters"))}}
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:

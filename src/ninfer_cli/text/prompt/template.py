@@ -17,6 +17,7 @@ from ninfer_cli.text.prompt.attachments import Attachment
 from ninfer_cli.text.prompt.breakpoints import Framing
 from ninfer_cli.text.prompt.call_history import (
     described,
+    with_marked_names,
     with_paired_results,
     with_short_ids,
     with_single_calls,
@@ -201,6 +202,8 @@ class ChatTemplate:
             variables["tools"] = list(map(wrapped, tools)) if self._needs_wrapped_tools else tools
             if self._needs_descriptions:
                 variables["tools"] = [described(wrapped(tool)) for tool in tools]
+            if self._needs_marked_names:
+                variables["tools"] = [with_marked_names(wrapped(tool)) for tool in variables["tools"]]
             if self._lists_tools_in_first_message:
                 messages = with_question_first(messages)
         elif tools:
@@ -281,6 +284,14 @@ class ChatTemplate:
     def _needs_descriptions(self) -> bool:
         function = {key: value for key, value in _MARKED_FUNCTION.items() if key != "description"}
         return not self._shows(_PROBE, tools=[wrapped(function)])
+
+    @cached_property
+    def _needs_marked_names(self) -> bool:
+        def shows(name: str) -> bool:
+            parameters = {"type": "object", "properties": {name: {"type": "string", "description": PLAIN_MARK}}}
+            return self._shows(_PROBE, tools=[wrapped(_MARKED_FUNCTION | {"name": "f", "parameters": parameters})])
+
+        return not shows("description") and shows("path")
 
     @cached_property
     def _needs_paired_results(self) -> bool:
