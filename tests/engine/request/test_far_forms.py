@@ -159,6 +159,33 @@ def test_a_user_cannot_write_control_tokens(model):
     assert spelled == plain
 
 
+def test_a_marker_that_the_model_quotes_in_other_tokens_stays_text(model):
+    tokenizer = model.tokenizer
+    text = "Use " + " a > b ".join(one for one in tokenizer.syntax.quotable if tokenizer.token_id(one)) + "."
+    spelled = tokenizer.as_plain(text)
+    outcome = model.turn(model.prepare(TOOLS), spelled, spelled, [("write", {"path": spelled})])
+    assert (outcome.reasoning, outcome.text, outcome.calls) == (text, text, [("write", {"path": text})])
+    assert len(text) > len("Use .")
+
+
+def test_a_stop_string_may_be_a_quoted_marker():
+    model = far_model("harmony")
+    outcome = model.turn(model.prepare(stop=["<|start|>"]), "Hm.", model.tokenizer.as_plain("a<|start|>b"))
+    assert (outcome.text, outcome.reason) == ("a", "stop-string")
+
+
+@pytest.mark.llama_cpp
+def test_gemma_is_shown_parameters_that_are_named_like_keywords():
+    def prompt(suffix):
+        names = {name + suffix: {"type": "string"} for name in ("description", "type", "required", "nullable")}
+        inner = {"type": "object", "properties": names}
+        outer = names | {"properties" + suffix: inner, "list": {"type": "array", "items": inner}}
+        return far_model("gemma", True).prepare([tool("f", {"type": "object", "properties": outer})]).prompt
+
+    assert prompt("").text == prompt("_x").text.replace("_x", "")
+    assert prompt("").token_ids == far_model("gemma", True).tokenizer.encode(prompt("").text)
+
+
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.llama_cpp)])
 def test_gpt_oss_gets_an_effort_that_it_knows_and_any_tool(real):
     tools = [tool("f", {"properties": {"n": {"enum": [1, 2], "default": 1}}})]

@@ -10,6 +10,7 @@ from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.spec.ngram import Sources
 from ninfer_cli.ops.batch import NOT_FINITE
 from ninfer_cli.ops.readout import ReadoutResult
+from ninfer_cli.text.output.quotations import Quotations
 from ninfer_cli.text.output.turn import TurnParser, TurnPart
 from ninfer_cli.text.tokens.tokenizer import Detokenizer
 from ninfer_cli.text.tools.calls import CallDelta
@@ -55,6 +56,10 @@ class Reply:
         self._stop_ids = {*settings.stop_token_ids, *(() if ignores_eos else tokenizer.stop_ids)}
         continues = not prompt.may_open and self._matcher is None  # A grammar describes a text of its own.
         self._characters = Detokenizer(tokenizer, keep_special=self._raw, continues=continues)
+        # A grammar and a stop string follow the text, whatever its tokens.
+        stops = (*settings.stop, *settings.reasoning_stop)
+        quotable = (one for one in tokenizer.syntax.quotable if not any(stop in one or one in stop for stop in stops))
+        self._quotations = Quotations(tokenizer, () if self._matcher else tuple(quotable))
         self._parser = TurnParser(
             tokenizer.syntax,
             request.calling,
@@ -120,7 +125,7 @@ class Reply:
         """End an unfinished reply here, and return the text that was held back."""
         self.finish_reason = "cancelled"
         self._release()
-        parts = self._parser.feed("", last=True)
+        parts = list(map(self._quotations.restore, self._parser.feed("", last=True)))
         return ReplyDelta("".join(part.reasoning for part in parts), "".join(part.text for part in parts))
 
     def _release(self) -> None:
@@ -170,7 +175,7 @@ class Reply:
         self._left -= len(token_ids)
         finished = stops or (self._matcher is not None and self._matcher.exhausted)
         last = finished or not self._left
-        text = "" if stops else "".join(map(self._characters.feed, token_ids))
+        text = "" if stops else "".join(self._quotations.hide(one, self._characters.feed(one)) for one in token_ids)
         reasons, in_header = self._parser.output.in_reasoning, self._parser.in_header
         parts = self._parser.feed(text + self._characters.finish() if last else text, last=last, finished=finished)
         self._generated += len(token_ids)
@@ -205,6 +210,7 @@ class Reply:
 
     def _piece(self, part: TurnPart, token_ids: tuple[int, ...]) -> ReplyDelta:
         """Logprobs go out with their text. The tokens of a call have none."""
+        part = self._quotations.restore(part)
         logprobs = tuple(self._logprobs) if part.text or self._all_logprobs else ()
         if logprobs or part.calls:
             self._logprobs.clear()

@@ -28,6 +28,7 @@ DEEPSEEK_SYNTAX = Syntax(
     call_open=_marker("tool calls begin"),
     call_close=_marker("tool calls end"),
     inner_markers=(BEGIN, SEPARATOR, END),
+    quotable=(Syntax.think_close,),
     turn_ends=(_marker("end of sentence"),),
 )
 

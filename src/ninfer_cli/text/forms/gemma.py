@@ -28,6 +28,7 @@ GEMMA_SYNTAX = Syntax(
     call_open=OPEN,
     call_close=CLOSE,
     inner_markers=("<|channel>", QUOTE),
+    quotable=("<channel|>", QUOTE),
     result_open="<|tool_response>",
     result_close="<tool_response|>",
     turn_ends=("<turn|>", "<|tool_response>"),

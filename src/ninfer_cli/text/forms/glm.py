@@ -23,6 +23,7 @@ GLM_SYNTAX = Syntax(
     answer_gap="",
     call_form="glm",
     inner_markers=(KEY, KEY_END, VALUE, VALUE_END),
+    quotable=(Syntax.think_close, VALUE_END),
     turn_ends=("<|user|>", "<|observation|>", "<|endoftext|>"),
 )
 

@@ -31,6 +31,7 @@ HARMONY_SYNTAX = Syntax(
     call_open=f"to={NAMESPACE}",
     call_close="",
     inner_markers=(START, CHANNEL, CONSTRAIN, MESSAGE),
+    quotable=(START, CHANNEL, MESSAGE, END),
     turn_ends=("<|return|>", "<|call|>"),
 )
 

@@ -39,6 +39,8 @@ class Syntax:
     """This is empty where a call ends with its JSON."""
     inner_markers: tuple[str, ...] = ()
     """The markers inside a call, and the tokens that are only a part of another marker."""
+    quotable: tuple[str, ...] = ()
+    """The markers, all ending in `>`, that only their token tells from a quotation of them."""
     result_open: str = "<tool_response>"
     result_close: str = "</tool_response>"
     turn_ends: tuple[str, ...] = ("<|im_end|>", "<|eot_id|>")
