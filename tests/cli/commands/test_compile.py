@@ -18,6 +18,7 @@ from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import architecture
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
+from tests.artifact.gguf.models import write_gguf
 from tests.golden.models import CONFIGS
 from tests.gpu.machine import Machine, remove_driver
 from tests.ops.cuda.support.devices import DryDevice
@@ -79,6 +80,15 @@ def test_by_default_any_profile_finds_its_kernels(ninfer, model, compiled):
         last.setdefault(operation.key, []).append((bucket, list(operation.candidates(RTX_3090, bucket))[-1]))
     assert start(model, RTX_3090, last, prefill_chunk=64).ops.device.loaded != default.ops.device.loaded
     assert len(compiled) == count
+
+
+@pytest.mark.slow
+def test_a_card_that_chooses_int8_finds_its_kernels(ninfer, compiled, tmp_path):
+    model = write_gguf(tmp_path / "model.gguf", "llama")
+    ninfer.succeeds("compile", model, "--arch", "86", "--spec", "none")
+    count = len(compiled)
+    kernels = start(model, RTX_3090, prefill_a8=True).ops.device.loaded
+    assert ("scaled_smooth" in {kernel.name for kernel in kernels}, len(compiled)) == (True, count)
 
 
 def test_a_server_needs_no_other_kernels(ninfer, model, compiled):

@@ -73,7 +73,8 @@ def _capability(arch: str) -> int:
 
 
 def _all_kernels(artifact: "Artifact", options: "RuntimeOptions", card: "Card") -> Iterator["Kernel"]:
-    """Yield the kernels of every start that these options may lead to, as the card's memory decides."""
+    """Yield the kernels of every start that these options may lead to, as the card's memory and speed decide."""
+    from ninfer_cli.engine.load.int8 import card_decides_int8
     from ninfer_cli.engine.load.weights import automatic_specs
     from ninfer_cli.engine.options import MAX_DEFAULT_SLOTS
     from ninfer_cli.model import read_config
@@ -90,10 +91,12 @@ def _all_kernels(artifact: "Artifact", options: "RuntimeOptions", card: "Card") 
     if not isinstance(read_config(artifact).mlp, int):  # On most cards, the experts are on the host.
         starts += [start.updated(expert_residency="host") for start in starts]
     for start in starts:
-        yield from _kernels(artifact, start, card)
+        yield from _kernels(artifact, start, card, fast_int8=False)
+        if card_decides_int8(start, artifact, card):
+            yield from _kernels(artifact, start, card, fast_int8=True)
 
 
-def _kernels(artifact: "Artifact", options: "RuntimeOptions", card: "Card") -> list["Kernel"]:
+def _kernels(artifact: "Artifact", options: "RuntimeOptions", card: "Card", fast_int8: bool) -> list["Kernel"]:
     """Start the model as `run` would, up to where it asks for its kernels."""
     from ninfer_cli.base.progress import silent
     from ninfer_cli.engine.load.backends import open_factory
@@ -107,7 +110,7 @@ def _kernels(artifact: "Artifact", options: "RuntimeOptions", card: "Card") -> l
 
     artifact = as_loaded(artifact, options)
     factory = open_factory(options, artifact, silent, partial(CudaBackend.on, AbsentDevice(card)))
-    factory = replace(factory, free_host_bytes=AMPLE_BYTES)
+    factory = replace(factory, free_host_bytes=AMPLE_BYTES, fast_int8=fast_int8)
     tokenizer_size = Tokenizer(artifact.resource).tokenizer_size
     layout = fit_model(artifact, factory, options, read_config(artifact).native_context, tokenizer_size)
     kernels = _asked_for(partial(layout.tower.start, silent)) if layout.tower else []

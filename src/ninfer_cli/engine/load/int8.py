@@ -24,10 +24,15 @@ MAX_BYTES = 4096
 log = logging.getLogger("ninfer")
 
 
+def card_decides_int8(options: RuntimeOptions, artifact: Artifact, card: Card) -> bool:
+    """An embedding model keeps 16 bits, as its vectors are compared with stored ones and with other batches'."""
+    undecided = options.numerics.prefill_a8 is None and artifact.leaves_a8_open and artifact.pooling is None
+    return undecided and options.device_profile != "off" and w8a8_codec(card) is INT8
+
+
 def has_fast_int8(options: RuntimeOptions, artifact: Artifact, card: Card, open_device: Callable[[], Device]) -> bool:
     """Each class of card is measured once, on a separate device, so that later starts decide alike."""
-    undecided = options.numerics.prefill_a8 is None and artifact.leaves_a8_open
-    if not undecided or options.device_profile == "off" or w8a8_codec(card) is not INT8:
+    if not card_decides_int8(options, artifact, card):
         return False
     speedup = None if options.device_profile == "calibrate" else _stored(card)
     if speedup is None:
