@@ -83,6 +83,8 @@ class BackendConfig:
     """The kind of drafter that the last stage will hold."""
     fast_int8: bool = False
     """Whether W8A8 is so fast on these cards that it is used where neither `numerics` nor the file decides."""
+    avoids_cublas: bool = False
+    """Whether GEMMs take our own kernels wherever one serves, as no memory is left for loading cuBLAS."""
 
     @property
     def verified_tokens(self) -> int:

@@ -2,22 +2,30 @@
 
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, chain, count, cycle
 
+import numpy as np
 import pytest
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import GpuError, NinferError
 from ninfer_cli.base.files import cache_folder
+from ninfer_cli.base.memory import MIB
+from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.autotune import startup
 from ninfer_cli.engine.load import int8
+from ninfer_cli.engine.load.backends import DRIVER_BYTES, BackendFactory
+from ninfer_cli.engine.load.memory import Fitter
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.gpu import cuda_device
+from ninfer_cli.ops.batch import Span
+from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.gemm.speedup import int8_speedup
 from tests.artifact.gguf.models import write_gguf
 from tests.engine.cache.disk.runtimes import on_disk
 from tests.golden.models import seeded_artifact
-from tests.ops.cuda.support.devices import DryDevice, card
+from tests.ops.cuda.support.devices import DryDevice, WatchedDevice, card
 
 pytestmark = pytest.mark.usefixtures("own_settings")
 
@@ -66,6 +74,12 @@ def test_nothing_is_measured_where_a_flag_the_file_or_the_tier_decides(gguf, spe
     assert speedups
 
 
+def test_an_embedding_model_keeps_16_bits(gguf, speedups, monkeypatch):
+    speedups.append(4.0)
+    monkeypatch.setattr(Artifact, "pooling", "last")
+    assert not decide(gguf)
+
+
 @pytest.mark.parametrize("text", ["", "[", "[2.0]", '{"schema_version": 1, "speedup": NaN}', '{"speedup": 0.5}'])
 def test_a_damaged_record_is_measured_again(gguf, speedups, text):
     speedups += [1.0, 2.0]
@@ -110,3 +124,19 @@ def test_the_choice_reaches_the_kernels_and_keeps_the_disk_cache(gguf, speedups,
     (slow_smooths, slow_key), (fast_smooths, fast_key) = found
     assert (slow_smooths, fast_smooths) == (False, True)
     assert slow_key == fast_key
+
+
+@pytest.mark.slow
+def test_the_last_resort_loads_no_cublas_on_turing(gguf):
+    def gemms(free, **options):
+        device = WatchedDevice(DryDevice(turing := card(40, 64, 75)), turing, lazy=False)
+        device.free_bytes = lambda: free
+        factory = BackendFactory(partial(CudaBackend.on, device), 512, "GPU memory", min_headroom=DRIVER_BYTES)
+        layout = Fitter(gguf, factory, RuntimeOptions.of(max_context=512, **options), 512, 1).fit()
+        layout.start(silent)
+        layout.backend.submit([Span([0] * 128, 0, 0, np.arange(2, dtype=np.int32))])
+        return layout.prefill_chunk, device.gemms > 0
+
+    assert gemms(256 * MIB) == (128, False)
+    assert gemms(1024 * MIB) == (512, True)
+    assert gemms(1024 * MIB, prefill_chunk=128) == (128, True)

@@ -26,7 +26,7 @@ log = logging.getLogger("ninfer")
 DEFAULT_HEADROOM_MIB = 512
 MIN_PREFILL_CHUNK = 256
 LAST_RESORT_CHUNK, LAST_RESORT_HEADROOM = 128, 128 * MIB
-"""These are tried before a model is refused. Passes this small need no cuBLAS, so the driver takes less memory."""
+"""These are tried before a model is refused. Passes this small can do without cuBLAS, which takes memory."""
 AMPLE_CONTEXT = 32_768
 """A default context grows past this only into memory that is spare: prefill speed is not given up for it."""
 SLOTS_SHARE = 6
@@ -124,7 +124,8 @@ class Fitter:
         config = replace(
             config, yarn=self._yarn, pass_tokens=tokens, host_experts=host_experts, drafter=self.spec.drafter
         )
-        config = replace(config, fast_int8=self.factory.fast_int8)
+        last_resort = chunk <= LAST_RESORT_CHUNK and not self.options.prefill_chunk
+        config = replace(config, fast_int8=self.factory.fast_int8, avoids_cublas=last_resort)
         backend = self.factory.make_backend(config)
         planned = Planned(backend, config, plan_model(self.artifact, backend, self.spec), max(chunk, slots))
         return self.placed(planned, offload) if offload else self._with_tower(planned)

@@ -10,11 +10,13 @@ from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
 from ninfer_cli.ops.cuda.gemm.configs.select import (
     CUBLAS_ABOVE,
     LAST_MMA_BUCKET,
+    M_BUCKETS,
     M_SUB_BUCKETS,
     GemmOperation,
     GemmPlan,
     shrink_tile_m,
     with_int8,
+    without_cublas,
 )
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import WgmmaPlan
 from ninfer_cli.ops.cuda.gemm.cublas import slices
@@ -278,6 +280,8 @@ class GemmLauncher:
         plan = self._dispatcher.pick(GemmOperation(matrix.shape), tokens)
         if matrix.w8a8 and tokens > CUBLAS_ABOVE:
             return None  # The config was chosen against 16-bit cuBLAS.
+        if plan is None and self._workspace.config.avoids_cublas:
+            plan = without_cublas(self._workspace.card, matrix.shape, self._dispatcher.round_up(tokens, M_BUCKETS))
         return plan and shrink_tile_m(self._workspace.card, plan, self._dispatcher.round_up(tokens, M_SUB_BUCKETS))
 
     def _mma_store(self, hidden: Hidden, matrix: Matrix, plan: MmaPlan, target: GemmOutput) -> None:

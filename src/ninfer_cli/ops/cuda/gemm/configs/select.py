@@ -56,6 +56,11 @@ class GemmOperation:
         return {**cublas, **mma} if cublas_first else {**mma, **cublas, **wgmma}
 
 
+def without_cublas(card: Card, shape: MatrixShape, bucket: int) -> GemmPlan:
+    """Returns the first candidate that is a kernel of our own, if the bucket has any."""
+    return next(filter(None, GemmOperation(shape).candidates(card, bucket).values()), None)
+
+
 @cache
 def shrink_tile_m(card: Card, plan: MmaPlan | WgmmaPlan, sub_bucket: int) -> MmaPlan | WgmmaPlan:
     """Returns the plan with the smallest `tile_m` that covers the sub-bucket in as many blocks."""
