@@ -80,5 +80,11 @@ class AbsentDevice:
     def fork(self, record: Callable[[], object]) -> NoReturn:
         raise AssertionError("an absent card has no streams")
 
+    def timestamp(self) -> NoReturn:
+        raise AssertionError("an absent card has no clock")
+
+    def seconds_between(self, start: object, end: object) -> NoReturn:
+        raise AssertionError("an absent card has no clock")
+
     def capture(self, record: Callable[[], object]) -> NoReturn:
         raise AssertionError("an absent card has no graphs")

@@ -223,6 +223,18 @@ class CudaDevice:
         return self._track(_Mark(event, partial(self._call, event.synchronize)))
 
     @_on_device
+    def timestamp(self) -> object:
+        """A graph's events can be read by the host only if they are recorded as external."""
+        event, flags = self._cuda.Event(), self._driver.CUevent_record_flags
+        kind = flags.CU_EVENT_RECORD_EXTERNAL if self._stream.is_capturing() else flags.CU_EVENT_RECORD_DEFAULT
+        checked(self._driver.cuEventRecordWithFlags(event.ptr, self._stream.ptr, int(kind)))
+        return event
+
+    @_on_device
+    def seconds_between(self, start: object, end: object) -> float:
+        return float(self._cuda.get_elapsed_time(start, end)) / 1e3
+
+    @_on_device
     def follow(self, mark: Callable[[], None]) -> None:
         assert isinstance(mark, _Mark)
         self._stream.wait_event(mark.event)

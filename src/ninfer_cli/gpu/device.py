@@ -183,6 +183,12 @@ class Device(Protocol):
     def mark(self) -> Callable[[], None]:
         """Record a CUDA event. Calling the result waits for everything queued so far."""
 
+    def timestamp(self) -> object:
+        """Record the GPU's time when all that is queued so far has ended. A graph's replays record it again."""
+
+    def seconds_between(self, start: object, end: object) -> float:
+        """Compare two timestamps, once a later mark is reached."""
+
     def follow(self, mark: Callable[[], None]) -> None:
         """Make the stream wait for another device's mark. The host does not wait."""
 

@@ -50,6 +50,10 @@ class TimedEmulator(EmulatedDevice):
         self._queue(take_time)
 
 
+class Timestamp:
+    seconds: float
+
+
 class IdleDevice:
     """Computes nothing, and its memory reads as zeros. It is as strict as a GPU about what a capture may hold."""
 
@@ -119,9 +123,23 @@ class IdleDevice:
         assert self._captured is None
         return lambda: None
 
+    def timestamp(self):
+        stamp = Timestamp()
+        if self._captured is None:
+            self._run([(stamp, None)])
+        else:
+            self._captured.append((stamp, None))
+        return stamp
+
+    def seconds_between(self, start, end):
+        return end.seconds - start.seconds
+
     def close(self):
         self.held_bytes = 0
 
     def _run(self, launches):
         for kernel, grid in launches:
-            self._workshop.now += self._workshop.cost(kernel, grid)
+            if isinstance(kernel, Timestamp):
+                kernel.seconds = self._workshop.now
+            else:
+                self._workshop.now += self._workshop.cost(kernel, grid)

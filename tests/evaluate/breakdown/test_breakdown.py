@@ -7,20 +7,22 @@ import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.autotune.timing import ABTimer
+from ninfer_cli.engine.autotune.trace import Launch
+from ninfer_cli.engine.autotune.workloads import Workload
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.evaluate.bench import run as bench
 from ninfer_cli.evaluate.bench.report import as_json, as_text
 from ninfer_cli.evaluate.bench.roofline import count_work
 from ninfer_cli.evaluate.breakdown import run as breakdown
+from ninfer_cli.evaluate.breakdown.report import breakdown_cells
+from ninfer_cli.evaluate.breakdown.roofline import work_of
+from ninfer_cli.evaluate.breakdown.routing import Routing
+from ninfer_cli.gpu.device import Kernel
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.peaks import Peaks
-from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.weights.loader import WeightLoader
-from tests.emulator import DEFAULT_CARD
 from tests.engine.autotune.devices import IdleDevice, Workshop
 from tests.golden.models import seeded_artifact
-from tests.gpu.cards import LazyDevice
 from tests.ops.cuda.support.devices import H100
 from tests.support.json_keys import json_keys
 
@@ -52,6 +54,7 @@ def idle_27b(monkeypatch):
     artifact = synthetic_artifact("qwen38-27b", layers=LAYERS)
     monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
     monkeypatch.setattr(breakdown, "perf_counter", workshop.clock)
+    monkeypatch.setattr(breakdown, "REPLAYS", 1)
 
     def run(prompt_tokens=(), batches=(1,), depths=(0,), new_tokens=0, **settings):
         cases = bench.Cases(prompt_tokens, batches, depths, new_tokens, repeat=1, breakdown=True)
@@ -126,26 +129,61 @@ def test_both_reports_show_the_rows_and_the_whole(idle_27b):
     assert head["share_of_limit"] == pytest.approx(head["bytes"] / 3e12 / SECONDS["gemm_mma"])
 
 
-def test_leaving_kernels_out_keeps_the_residual_finite_and_alive(monkeypatch):
-    device, streams, sample = LazyDevice(DEFAULT_CARD), [], ABTimer._sample
-    backends, start = [], CudaBackend.start
-    monkeypatch.setattr(CudaBackend, "start", lambda self, *rest: backends.append(self) or start(self, *rest))
+def test_rows_add_up_to_the_pass_when_timestamps_slow_it(idle_27b, monkeypatch):
+    between = IdleDevice.seconds_between
+    monkeypatch.setattr(IdleDevice, "seconds_between", lambda *arguments: 1.02 * between(*arguments))
+    for each in idle_27b(prompt_tokens=(2048,), new_tokens=1).breakdowns:
+        assert sum(row.seconds for row in each.rows) == pytest.approx(each.seconds)
 
-    def checking(timer, name, passes):
-        seconds, stream = sample(timer, name, 1), device.pinned(128 * 4)
-        device.download(stream, backends[0].ops.workspace.scratch(Scratch.RESIDUAL, stream.size))
-        device.mark()()
-        streams.append((name, stream.view(np.float32).copy()))
-        return seconds
 
-    monkeypatch.setattr(ABTimer, "_sample", checking)
-    monkeypatch.setattr(breakdown, "ROUNDS", 1)
-    monkeypatch.setattr(breakdown, "SLOW_ROUNDS", 1)
-    cases = bench.Cases((), (1,), (0,), new_tokens=1, repeat=1, breakdown=True)
-    [step] = run_on(monkeypatch, device, seeded_artifact("qwen35"), cases, kv_headroom_mib=0).breakdowns
-    assert {name for name, _ in streams} >= {str(row.key) for row in step.rows}
-    for name, stream in streams:
-        assert np.all(np.isfinite(stream) & (stream != 0)), f"without {name}"
+def test_experts_are_counted_as_they_were_chosen(monkeypatch):
+    def download(device, target, source):
+        """Half of the tokens prefer the first experts, and the others the last."""
+        target.fill(0)
+        if target.ndim == 2:
+            scores = target.view(np.float32)
+            scores[::2, :8] = scores[1::2, 248:256] = 1
+
+    workshop, artifact = Workshop(IdleDevice, H100), synthetic_artifact("qwen36-35b-a3b", layers=2)
+    monkeypatch.setattr(IdleDevice, "download", download)
+    monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
+    monkeypatch.setattr(breakdown, "perf_counter", workshop.clock)
+    cases = bench.Cases((2048,), (1, 2), (0,), new_tokens=1, repeat=1, breakdown=True)
+    chunk, one, two = run_on(monkeypatch, workshop.open(), artifact, cases).breakdowns
+    work = count_work(artifact)
+    multiplied = sum(row.flops for row in chunk.rows if row.key.matrix and row.key.matrix[0] != 248_320)
+    assert multiplied == pytest.approx(2048 * work.prompt_flops, rel=0.005)
+    for step, used in ((one, 8), (two, 16)):
+        experts = sum(layer.bytes for layer in work.experts) * used / 256
+        assert sum(row.bytes for row in step.rows if row.key.matrix) == pytest.approx(
+            work.weight_bytes + experts, abs=4e6
+        )
+
+
+@pytest.mark.parametrize("path", ["attention/novel", "delta/novel", "moe/novel", "gemm/novel", "novel/kernel"])
+def test_an_unknown_kernel_is_timed_and_has_no_rate(path):
+    kernel = Kernel.of(path, 32)
+    [work] = work_of([Launch(kernel, (1, 1, 1), (), True)], Workload(1, 1, 0), {0: Routing(2, 2)})
+    step = breakdown.Breakdown(
+        Workload(1, 1, 0), True, 1e-3, [breakdown.Row(work.key, 1, 1e-3, work.bytes, work.flops)]
+    )
+    assert breakdown_cells(step, CEILINGS)[1] == [kernel.name, "1", "1.000", "100.0%", "1,000.0", "", ""]
+
+
+def test_an_8_bit_gemm_has_a_rate_but_no_share_of_the_bf16_peak(idle_27b):
+    [chunk] = idle_27b(prompt_tokens=(2048,), prefill_a8=True).breakdowns
+    cells = [row for row in breakdown_cells(chunk, CEILINGS) if row[0].startswith("cuBLAS")]
+    assert {(row[-2].split()[-1], row[-1]) for row in cells} == {("TFLOP/s", "")}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen38-27b", "qwen36-35b-a3b"])
+def test_on_the_gpu_every_row_has_a_time_and_they_make_up_the_pass(name):
+    cases = bench.Cases((2048,), (1,), (0,), new_tokens=2, repeat=1, breakdown=True)
+    options = RuntimeOptions.of(backend="cuda", device_profile="off")
+    chunk, step = bench.run_bench(synthetic_artifact(name, layers=2), options, cases, random_weights=True).breakdowns
+    assert all(row.seconds > 0 for row in chunk.rows + step.rows)
+    assert sum(row.seconds for row in step.rows) == pytest.approx(step.seconds)
 
 
 def test_the_cpu_has_no_kernels_to_time():
@@ -157,7 +195,7 @@ def test_the_cpu_has_no_kernels_to_time():
 @pytest.mark.parametrize(
     ("name", "tasks"),
     [
-        ("qwen36-35b-a3b", {"moe_sort", "moe_up", "moe_down", "gemm_grouped_wgmma", "gemm_mma 272x2048 bf16 logits"}),
+        ("qwen36-35b-a3b", {"moe_up 1024x2048 q4", "gemm_grouped 2048x512 q5", "gemm_mma 272x2048 bf16 logits"}),
         ("bonsai2-27b", {"inputs_hadamard", "gemm_mma 16480x5120 bf16+t2", "gemm_mma 248320x5120 t2 logits"}),
         ("qwen38-27b-gguf", {"inputs_permute", "gemm_mma 34816x5120 q4_k swiglu", "weights_dequantise 5120x6144 q5_k"}),
         ("qwen38-27b-nvfp4", {"gemm_mma 34816x5120 nvfp4 swiglu", "gemm_mma 5120x6144 fp8 add"}),

@@ -46,17 +46,17 @@ def breakdown_cells(breakdown: Breakdown, peaks: Peaks) -> list[list[str]]:
 
 
 def _speed(row: Row, peaks: Peaks) -> list[str]:
-    share = row.share_of_limit(peaks)
-    if share is None:
+    if not row.bytes or not row.seconds:
         return []
-    if row.is_bound_by_memory(peaks):
-        return [f"{row.bytes / row.seconds / 1e9:,.0f} GB/s", f"{share:.0%}"]
-    return [f"{row.flops / row.seconds / 1e12:,.0f} TFLOP/s", f"{share:.0%}"]
+    share = row.share_of_limit(peaks)
+    work, unit = (row.bytes / 1e9, "GB/s") if row.is_bound_by_memory(peaks) else (row.flops / 1e12, "TFLOP/s")
+    return [f"{work / row.seconds:,.0f} {unit}", "" if share is None else f"{share:.0%}"]
 
 
 def _row_document(row: Row, peaks: Peaks) -> dict[str, Any]:
     fields = asdict(row)
     key = fields.pop("key")
+    del fields["narrow"]
     return {
         "name": str(row.key),
         **key,

@@ -1,13 +1,14 @@
 """The bytes and FLOPs of each launch in a pass, from the shapes that it was compiled and launched with."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ninfer_cli.artifact.quant.transforms import ROTATION_BLOCK
 from ninfer_cli.engine.autotune.trace import Launch
 from ninfer_cli.engine.autotune.workloads import Workload
 from ninfer_cli.evaluate.bench.roofline import short_names
+from ninfer_cli.evaluate.breakdown.routing import Routing
 from ninfer_cli.gpu.device import OPERAND_BYTES, Gemm, Kernel
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
 from ninfer_cli.ops.cuda.delta import CHUNK, CHUNK_FACTORS_BYTES, FP16_BYTES, HEAD_SIZE
@@ -25,7 +26,7 @@ from ninfer_cli.ops.cuda.weights.layout import TILE_ROWS, MatrixShape, Segment
 
 CUBLAS = "cuBLAS"
 SAMPLING = "sampling"
-"""The sampling kernels share a row: each reads an address that the one before found, so none can run alone."""
+"""The sampling kernels share a row, as they share the reading of the logits."""
 EPILOGUES = {
     STORE_BF16: ("", BF16_BYTES),
     STORE_FP32: ("logits", FP32_BYTES),
@@ -35,7 +36,15 @@ EPILOGUES = {
     ADD_RESIDUAL: ("add", 2 * FP32_BYTES + BF16_BYTES),
 }
 """Each epilogue's name, and the bytes that it moves per output value."""
-ONLY_TIMED = {"attention_ring_store", "attention_prepare_wide", "attention_prepare_latent"}
+ATTENTION = (
+    "attention_prepare",
+    "attention_merge",
+    "attention_flash",
+    "attention_flash_decode",
+    "attention_flash_wgmma",
+)
+DELTA = ("delta_step", "delta_prepare", "delta_scan", "delta_finish")
+EXPERT_GEMMS = ("moe_up", "moe_down", "gemm_grouped")
 DEQUANTISE_SLICE_AT, FLASH_SLICE_AT = 4, 12
 GEMM_TOKENS_AT = {"gemm_mma": 3, "gemm_wgmma": 2}
 MERGE_EXTRA_PARTS_AT, ROWS_WIDTH_AT, PERMUTE_WIDTH_AT = 2, 2, 4
@@ -56,10 +65,6 @@ class KernelKey:
         size = "x".join(map(str, self.matrix or ()))
         return " ".join(filter(None, (self.kernel, size, self.formats, self.epilogue)))
 
-    @property
-    def makes_logits(self) -> bool:
-        return self.epilogue == EPILOGUES[STORE_FP32][0]
-
 
 @dataclass(frozen=True)
 class KernelWork:
@@ -68,11 +73,17 @@ class KernelWork:
     key: KernelKey
     bytes: int = 0
     flops: int = 0
+    narrow: bool = False
+    """Whether it multiplies operands of under 16 bits, at a peak that is not measured."""
 
 
-def work_of(steps: Iterable[Launch | Gemm], workload: Workload) -> Iterator[KernelWork]:
-    dequantised = None
-    for step in steps:
+def work_of(
+    steps: Iterable[Launch | Gemm], workload: Workload, routings: Mapping[int, Routing]
+) -> Iterator[KernelWork]:
+    """`routings` are by the index of the step that routes. A kernel that is not known here has a row without work."""
+    dequantised = routing = None
+    for index, step in enumerate(steps):
+        routing = routings.get(index, routing)
         if isinstance(step, Gemm):
             assert dequantised is not None
             yield _cublas(step, dequantised)
@@ -84,9 +95,13 @@ def work_of(steps: Iterable[Launch | Gemm], workload: Workload) -> Iterator[Kern
             yield KernelWork(_matrix_key(step.kernel.name, dequantised))
         elif step.kernel.name in GEMM_TOKENS_AT:
             yield _gemm(step)
-        elif step.kernel.name.startswith("attention") and step.kernel.name not in ONLY_TIMED:
+        elif step.kernel.name.startswith(EXPERT_GEMMS) and routing:
+            yield _experts(step.kernel, workload, routing)
+        elif step.kernel.name.startswith("moe") and routing:
+            yield _around_experts(step.kernel, workload, routing)
+        elif step.kernel.name in ATTENTION:
             yield _attention(step, workload)
-        elif step.kernel.name.startswith("delta"):
+        elif step.kernel.name in DELTA:
             yield _delta(step.kernel, workload)
         else:
             yield _other(step)
@@ -96,9 +111,9 @@ def _number(kernel: Kernel, name: str) -> int:
     return int(dict(kernel.parameters)[name])
 
 
-def _shape(kernel: Kernel) -> MatrixShape:
+def _shape(kernel: Kernel, parameter: str = "Weights") -> MatrixShape:
     """The inverse of `MatrixShape.type_name`."""
-    text = str(dict(kernel.parameters)["Weights"])
+    text = str(dict(kernel.parameters)[parameter])
     formats = {decoder: format for format, decoder in DECODERS.items()}
     [columns], segments = re.findall(r"^Matrix<(\d+)", text), re.findall(r"Segment<([^,]+), (\d+)", text)
     return MatrixShape(int(columns), tuple(Segment(formats[decoder], int(strips)) for decoder, strips in segments))
@@ -128,7 +143,31 @@ def _cublas(gemm: Gemm, shape: MatrixShape) -> KernelWork:
     output_bytes = (FP32_BYTES if gemm.y_is_fp32 else BF16_BYTES) * (1 + gemm.accumulate)
     moved = (gemm.tokens + gemm.rows) * gemm.columns * operand_bytes + gemm.tokens * gemm.rows * output_bytes
     key = KernelKey(CUBLAS, (shape.rows, shape.columns), epilogue=epilogue)
-    return KernelWork(key, moved, 2 * gemm.tokens * gemm.rows * gemm.columns)
+    return KernelWork(key, moved, 2 * gemm.tokens * gemm.rows * gemm.columns, narrow=operand_bytes < BF16_BYTES)
+
+
+def _experts(kernel: Kernel, workload: Workload, routing: Routing) -> KernelWork:
+    """A projection of the chosen experts, and of the shared one if the kernel has it. An expert is read once."""
+    tokens, shape, parameters = workload.spans * workload.tokens, _shape(kernel), dict(kernel.parameters)
+    parts = [(shape, routing.used, tokens * routing.top_k)]
+    if parameters.get("HAS_SHARED") or parameters.get("SHARED_RUNS"):
+        parts.append((_shape(kernel, "SharedWeights"), 1, tokens))
+    moved = flops = 0
+    for each, experts, pairs in parts:
+        # An up that gathers reads a token's row for all its experts, and writes the SwiGLU of half as many values.
+        inputs, outputs = (tokens, pairs // 2) if parameters.get("GATHERS") else (pairs, pairs)
+        moved += experts * each.size + (inputs * each.columns + outputs * each.rows) * BF16_BYTES
+        flops += 2 * pairs * each.rows * each.columns
+    return KernelWork(_matrix_key(kernel.name.removesuffix("_wgmma"), shape), moved, flops)
+
+
+def _around_experts(kernel: Kernel, workload: Workload, routing: Routing) -> KernelWork:
+    key, tokens, parameters = KernelKey(kernel.name), workload.spans * workload.tokens, dict(kernel.parameters)
+    width, scores = (int(parameters.get(name, 0)) for name in ("WIDTH", "STRIDE"))
+    if kernel.name == "moe_combine":
+        rows = routing.top_k + _number(kernel, "HAS_SHARED") + 1
+        return KernelWork(key, tokens * width * (rows * BF16_BYTES + 2 * FP32_BYTES))
+    return KernelWork(key, tokens * scores * FP32_BYTES)
 
 
 def _attention(launch: Launch, workload: Workload) -> KernelWork:
