@@ -5,8 +5,10 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial, wraps
+from math import inf
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from weakref import WeakSet
 
@@ -31,13 +33,15 @@ from ninfer_cli.gpu.driver import (
     shares_registered_addresses,
     under_wsl,
 )
-from ninfer_cli.gpu.pinning import pin_all
+from ninfer_cli.gpu.pinning import THREADS, RegisteredMemory, pin_all
 
 log = logging.getLogger("ninfer")
 
 WSL_MAX_PINNED = 32 * MIB
 """WSL2 may refuse to pin more than 500 MB in all, and a refusal can spoil later requests, so none is risked.
 Only weights that do not fit the card are pinned there regardless."""
+MIN_REGISTERED = 64 * MIB
+"""Larger mapped memory is cleared by our threads, as the driver would take seconds over a host cache."""
 SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
 """The driver's context flags for each value of NINFER_CUDA_SYNC."""
 ALL_SHARED = 100
@@ -136,6 +140,10 @@ class CudaDevice:
     @_on_device
     def mapped(self, size: int) -> Pointer | None:
         """With unified addressing, the host's pointer is valid on the device."""
+        if self._registers and MIN_REGISTERED <= size <= free_host_bytes():
+            with suppress(self._cuda.runtime.CUDARuntimeError, OSError):
+                self._held.append(RegisteredMemory(self._cuda.runtime, size, THREADS))
+                return Pointer(self._held[-1].ptr)
         memory = self._pin(size, self._cuda.runtime.hostAllocMapped)
         return None if memory is None else Pointer(memory.ptr)
 

@@ -1,4 +1,4 @@
-"""Pins gigabytes of host memory for weights, quickly."""
+"""Pins gigabytes of host memory for weights and the host cache, quickly."""
 
 import mmap
 import threading
@@ -18,20 +18,21 @@ PORTABLE_AND_MAPPED = 3
 """The flags of `cudaHostAlloc`, and of `cudaHostRegister`, for memory that every GPU's kernels can address."""
 
 
-class _RegisteredMemory:
+class RegisteredMemory:
     """Memory of the process's own, in huge pages if there are any, that is pinned until this is dropped.
 
     The driver's own allocations clear their pages on one core, which is several times slower than threads do it here.
     """
 
-    def __init__(self, runtime: Any, size: int) -> None:
+    def __init__(self, runtime: Any, size: int, threads: int = 1) -> None:
         self._runtime, self.ptr = runtime, 0
         mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with suppress(OSError):  # A kernel may lack transparent huge pages.
             mapping.madvise(mmap.MADV_DONTFORK)
             mapping.madvise(mmap.MADV_HUGEPAGE)
         self._bytes = np.frombuffer(mapping, np.uint8)
-        self._bytes[:: mmap.PAGESIZE] = 0
+        with ThreadPoolExecutor(threads, "clear") as pool:
+            list(pool.map(lambda pages: pages.fill(0), np.array_split(self._bytes[:: mmap.PAGESIZE], threads)))
         runtime.hostRegister(self._bytes.ctypes.data, size, PORTABLE_AND_MAPPED)
         self.ptr = self._bytes.ctypes.data
 
@@ -55,7 +56,7 @@ def pin_all(cuda: Any, index: int, sizes: Sequence[int], register: bool, progres
             return None
         try:
             cuda.runtime.setDevice(index)
-            return _RegisteredMemory(cuda.runtime, size) if register else cuda.PinnedMemory(size, PORTABLE_AND_MAPPED)
+            return RegisteredMemory(cuda.runtime, size) if register else cuda.PinnedMemory(size, PORTABLE_AND_MAPPED)
         except (cuda.runtime.CUDARuntimeError, OSError):
             stopped.set()
             return None
