@@ -15,7 +15,7 @@ from benchmarks.llama_cpp import measure_llama_cpp
 from benchmarks.offload import CASES
 from benchmarks.results import Results
 from benchmarks.server import measure_server
-from benchmarks.start import measure_offloaded_start, measure_start, model_file
+from benchmarks.start import measure_first_start, measure_offloaded_start, measure_start, model_file
 from benchmarks.swap import measure_swap
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
@@ -77,7 +77,7 @@ ON_A_FILE = {
     "swap": measure_swap,
     "agents": measure_agents,
 }
-SECTIONS = (*BENCHES, *MODELS, *PROGRAMS, *ON_A_FILE, "offload-start", "disk", "copies", "llama")
+SECTIONS = (*BENCHES, *MODELS, *PROGRAMS, *ON_A_FILE, "first-start", "offload-start", "disk", "copies", "llama")
 GROUPS = {"models": tuple(MODELS), "fit": ("fit-16", "fit-24")}
 GROUPS["offload"] = tuple(name for name in SECTIONS if name.startswith("offload-"))
 
@@ -87,6 +87,7 @@ def measure(harness: Harness, names: Sequence[str], path: Path) -> list[str]:
     results = Results.read(path) if path.exists() else Results()
     results.write(path)  # so that a path which cannot be written costs no GPU time
     runners: dict[str, Callable[[], Document]] = {"llama": partial(measure_llama_cpp, harness)}
+    runners["first-start"] = partial(measure_first_start, harness)
     runners["copies"] = partial(harness.run_json, [sys.executable, "-m", "benchmarks.ngram", str(harness.smollm2)])
     runners |= {name: partial(_bench, harness, MODEL, flags, tier) for name, (tier, flags) in BENCHES.items()}
     runners |= {name: partial(_bench, harness, model, flags) for name, (model, flags) in MODELS.items()}
@@ -132,6 +133,8 @@ def _figures(section: Document) -> Iterator[str]:
         yield f"{prompt['plain']:,.0f} to {prompt['ngram']:,.0f} tok/s" + " with OTHER TEXT" * (not prompt["same_text"])
     for tower in section.get("towers", ()):
         yield f"{tower['residency']} {tower['seconds'] * 1e3:.1f} ms"
+    for start in section.get("starts", ()):
+        yield f"{start['model']} on {start['cores']} cores {start['seconds']:.1f} s"
     if "swap_seconds" in section:
         yield f"a swap in {section['swap_seconds']:.1f} s"
     if "share_of_server" in section:

@@ -11,6 +11,7 @@ from benchmarks.batch_file import batch_file_table
 from benchmarks.offload_table import offload_table
 from benchmarks.results import Results
 from benchmarks.sampling import sampling_table
+from benchmarks.start import first_start_table
 from benchmarks.swap import swap_table
 from benchmarks.weight_formats import weight_formats_table
 from ninfer_cli.base.errors import NinferError
@@ -25,6 +26,7 @@ TABLES: dict[str, Callable[[Results], list[str]]] = {
     "offload": offload_table,
     "memory": tables.memory_table,
     "start": tables.start_table,
+    "first-start": first_start_table,
     "server": tables.server_table,
     "batch-file": batch_file_table,
     "swap": swap_table,

@@ -3,7 +3,7 @@
 import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -43,7 +43,13 @@ def measure_server(harness: Harness, file: Future[Path]) -> Document:
 
 
 @contextmanager
-def serving(harness: Harness, models: Path | str, *flags: str) -> Iterator[tuple[str, float]]:
+def serving(
+    harness: Harness,
+    models: Path | str,
+    *flags: str,
+    ninfer: Sequence[str] = NINFER,
+    variables: Mapping[str, str] | None = None,
+) -> Iterator[tuple[str, float]]:
     """The server's address, and the seconds that it took to be ready. `models` is a file, or a flag that names some.
 
     A failure shows the end of its log.
@@ -51,10 +57,10 @@ def serving(harness: Harness, models: Path | str, *flags: str) -> Iterator[tuple
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://{HOST}:{port}"
-    command = [*NINFER, "serve", str(models), *flags, "--host", HOST, "--port", str(port), "--backend", BACKEND]
+    command = [*ninfer, "serve", str(models), *flags, "--host", HOST, "--port", str(port), "--backend", BACKEND]
     with tempfile.TemporaryFile("w+", errors="replace") as log, httpx.Client(trust_env=False) as client:
         began = perf_counter()
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        process = subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             while not _is_ready(client, url):
                 if process.poll() is not None:

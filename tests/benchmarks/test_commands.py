@@ -160,6 +160,10 @@ def small_model(monkeypatch, tmp_path):
 @pytest.mark.usefixtures("commands", "tiny_file")
 def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, small_model, monkeypatch, tmp_path):
     monkeypatch.setattr(start, "NINFER", (sys.executable, "-c", FIRST_TOKEN))
+    monkeypatch.setattr(start, "FIRST_MODELS", {small_model: "Small"})
+    monkeypatch.setattr(start, "FIRST_SOURCE", "{}")
+    monkeypatch.setattr(start, "FEW_CORES", 1)
+    monkeypatch.setattr(start, "_card_name", lambda: "A card")
     code, blocks = benchmarks("--llama-bench", "llama-bench", "--gguf", "27b.gguf", "--smollm2", small_model)
     assert (code, list(blocks)) == (0, [*TABLES, *PLOTS])
     assert not [name for name, text in blocks.items() if text in ("old", NOT_MEASURED)]
@@ -167,6 +171,7 @@ def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, smal
     assert re.findall(r"\| ([\d.]+(?: †)?) \| \S+x \|", blocks["kernels"]) == ["2.000", "0.205 †", "0.920 †"]
     assert re.search(r"\| 1 stream after 40 tokens \| [\d.,]+ \| [\d.]+% of [\d.,]+ \| 90.3 † \|", blocks["server"])
     assert re.findall(r"\| `ninfer (\w+)`[^|]* \| 10 \|", blocks["batch-file"]) == ["serve", "batch"]
+    assert re.findall(r"\| Small, \d+ (\w+) cores \| \S+ s \| \S+ s \|", blocks["first-start"]) == ["idle", "busy"]
     assert re.search(r"\| A swap back \| \d+\.\d \|", blocks["swap"])
     assert re.search(r"\| 8 \| [\d,]+ \| 16 \|", blocks["agents"])
     assert re.search(r"\| `q4` \| [\d,]+ \| 100% \|", blocks["weight-formats"])
