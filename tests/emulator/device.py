@@ -7,6 +7,7 @@ import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from math import inf
 from pathlib import Path
 
 import numpy as np
@@ -106,7 +107,7 @@ class EmulatedDevice:
         view = self._memory.view(target, size)
         self._queue(lambda: view.fill(0))
 
-    def load(self, kernels: Collection[Kernel], progress: Progress) -> None:
+    def load(self, kernels: Collection[Kernel], progress: Progress, seconds: float = inf) -> None:
         missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._programs]
         if not missing:
             return

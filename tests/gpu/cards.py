@@ -1,5 +1,7 @@
 """Emulated cards with the code and the shared memory of a tier."""
 
+from math import inf
+
 from ninfer_cli.gpu.absent_device import absent_card
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from tests.emulator import DEFAULT_CARD, EmulatedDevice
@@ -9,7 +11,7 @@ from tests.support.backends import BackendKind
 class LazyDevice(EmulatedDevice):
     """Builds only the kernels that are launched."""
 
-    def load(self, kernels, progress):
+    def load(self, kernels, progress, seconds=inf):
         if len(kernels) == 1:
             super().load(kernels, progress)
 

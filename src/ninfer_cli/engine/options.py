@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field, fields, replace
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -155,6 +156,8 @@ class RuntimeOptions:
     device_profile: str = "auto"
     """Whether the card's autotuned kernel configs are used (auto), ignored (off) or measured again (calibrate)."""
     device_profile_path: Path | None = None
+    kernel_wait: float = inf
+    """The most seconds that a start waits for kernels after the weights. The rest compile in the background."""
     speculation: Speculation | None = None
     vision: VisionOptions | None = None
     disk: DiskOptions | None = None

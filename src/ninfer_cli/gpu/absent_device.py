@@ -1,6 +1,7 @@
 """A card that is described but not present, for finding out which kernels a model would load on it."""
 
 from collections.abc import Callable, Collection, Sequence
+from math import inf
 from typing import NoReturn
 
 import numpy as np
@@ -65,7 +66,7 @@ class AbsentDevice:
     def close(self) -> None:
         """Nothing is held."""
 
-    def load(self, kernels: Collection[Kernel], progress: Progress) -> NoReturn:
+    def load(self, kernels: Collection[Kernel], progress: Progress, seconds: float = inf) -> NoReturn:
         raise CannotLoadError(kernels)
 
     def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], pdl: bool = True) -> NoReturn:

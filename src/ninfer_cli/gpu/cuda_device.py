@@ -167,10 +167,10 @@ class CudaDevice:
         self._cuda.runtime.memsetAsync(target, 0, size, self._stream.ptr)
 
     @_on_device
-    def load(self, kernels: Collection[Kernel], progress: Progress) -> None:
+    def load(self, kernels: Collection[Kernel], progress: Progress, seconds: float = inf) -> None:
         driver, attribute = self._driver, self._driver.CUfunction_attribute
         missing = [kernel for kernel in kernels if kernel not in self._functions]
-        for kernel, cubin in self._cache.fetch(missing, progress).items():
+        for kernel, cubin in self._cache.fetch(missing, progress, seconds).items():
             module = self._cuda.Module()
             module.load(cubin)
             self._held.append(module)
@@ -248,6 +248,7 @@ class CudaDevice:
         self._stream.wait_event(mark.event)
 
     def close(self) -> None:
+        self._cache.close()
         try:
             self._call(self._stream.synchronize)
         except NinferError:

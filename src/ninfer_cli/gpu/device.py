@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import inf
 from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
@@ -162,8 +163,11 @@ class Device(Protocol):
 
     def clear(self, target: Pointer, size: int) -> None: ...
 
-    def load(self, kernels: Collection[Kernel], progress: Progress) -> None:
-        """Load the kernels that are not loaded yet, compiling those that are not in the cache."""
+    def load(self, kernels: Collection[Kernel], progress: Progress, seconds: float = inf) -> None:
+        """Load the kernels that are not loaded yet, compiling those that are not in the cache.
+
+        Those that are not ready within `seconds` go on compiling in the background, and a launch waits for its own.
+        """
 
     def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], pdl: bool = True) -> None:
         """Queue a kernel, loading it if need be. With `pdl` it may start before the previous kernel ends."""

@@ -13,7 +13,7 @@ from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.compile import cache as kernel_cache
 from ninfer_cli.gpu.compile.cache import KernelCache
-from ninfer_cli.gpu.compile.nvrtc import Compiled
+from ninfer_cli.gpu.compile.worker import Worker
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import architecture
 from ninfer_cli.ops.cuda.backend import CudaBackend
@@ -33,11 +33,11 @@ RTX_3090 = Card("RTX 3090", 86, 82, 99 << 10)
 def compiled(monkeypatch):
     asked = []
 
-    def compile_kernel(kernel, capability, include_path, cancel, tier):
+    def compile_kernel(worker, kernel, capability, include_path, tier):
         asked.append((kernel, capability, tier))
-        return Compiled(b"cubin", "")
+        return b"cubin"
 
-    monkeypatch.setattr(kernel_cache, "compile_kernel", compile_kernel)
+    monkeypatch.setattr(Worker, "compile", compile_kernel)
     remove_driver(monkeypatch)
     return asked
 

@@ -1,5 +1,7 @@
 """Devices whose launches take made-up times, on a clock of their own."""
 
+from math import inf
+
 import numpy as np
 
 from ninfer_cli.gpu.device import Kernel, Pointer
@@ -94,7 +96,7 @@ class IdleDevice:
     def clear(self, target, size):
         assert self._captured is None
 
-    def load(self, kernels, progress):
+    def load(self, kernels, progress, seconds=inf):
         assert self._captured is None
         self.loaded.update(kernels)
 

@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
+from contextlib import closing
 
 import pytest
 
@@ -18,6 +18,7 @@ from ninfer_cli.gpu.compile import cache as kernel_cache
 from ninfer_cli.gpu.compile import nvrtc as compiler
 from ninfer_cli.gpu.compile.cache import KernelCache
 from ninfer_cli.gpu.compile.nvrtc import INCLUDE_PATH, CompileError, SourceTree, compile_kernel, compiler_version
+from ninfer_cli.gpu.compile.worker import Worker
 from ninfer_cli.gpu.device import KERNEL_FOLDER, Kernel
 from tests.support.ptxas import registers, spill_bytes
 
@@ -76,8 +77,11 @@ def include_path(sources):
 
 
 @pytest.fixture
-def cache(tmp_path, include_path):
-    return KernelCache(80, tmp_path / "cache", include_path)
+def cache(tmp_path, include_path, monkeypatch):
+    """It compiles in this process, which is quicker than starting a worker."""
+    monkeypatch.setattr(Worker, "compile", lambda worker, *request: compile_kernel(*request).cubin)
+    with closing(KernelCache(80, tmp_path / "cache", include_path)) as cache:
+        yield cache
 
 
 def compilations(cache, *kernels):
@@ -124,13 +128,6 @@ def test_a_failure_carries_the_log(cache, name, message):
     with pytest.raises(CompileError, match=message):
         cache.fetch([FILL, Kernel.of(name, 32)], silent)
     assert not list(cache.folder.glob(f"{name}*"))
-
-
-def test_a_compilation_can_be_cancelled(include_path):
-    cancel = threading.Event()
-    cancel.set()
-    with pytest.raises(CompileError, match="CANCELLED"):
-        compile_kernel(FILL, 80, include_path, cancel)
 
 
 @pytest.mark.parametrize(("capability", "message"), [(61, "need sm_70 or newer"), (990, "cannot compile for sm_990")])
@@ -193,18 +190,6 @@ def test_progress_is_shown_only_while_compiling(cache):
     assert cold[FILL] != cold[OTHER]
 
 
-def test_kernels_compile_side_by_side(cache, monkeypatch):
-    both_started = threading.Barrier(2, timeout=60)
-
-    def compile_together(*arguments):
-        both_started.wait()
-        return compile_kernel(*arguments)
-
-    monkeypatch.setattr(kernel_cache, "_cores", lambda: 2)
-    monkeypatch.setattr(kernel_cache, "compile_kernel", compile_together)
-    assert compilations(cache, FILL, OTHER) == 2
-
-
 def test_editing_a_header_recompiles_only_the_kernels_that_include_it(cache, sources):
     before = cache.fetch([FILL, OTHER], silent)
     (sources / "parts/inner.cuh").write_text("int offset() { return 5; }\n")
@@ -224,8 +209,13 @@ def test_parameters_target_tier_options_and_compiler_are_in_the_key(cache, inclu
     assert compilations(cache, FILL) == 1
 
 
-def test_a_source_edited_during_a_fetch_is_not_cached_under_its_old_key(cache, sources):
-    cache.fetch([FILL], lambda *_: (sources / "parts/inner.cuh").write_text("int offset() { return 5; }\n"))
+def test_a_source_edited_during_a_fetch_is_not_cached_under_its_old_key(cache, sources, monkeypatch):
+    def compile_edited(worker, *request):
+        (sources / "parts/inner.cuh").write_text("int offset() { return 5; }\n")
+        return compile_kernel(*request).cubin
+
+    monkeypatch.setattr(Worker, "compile", compile_edited)
+    cache.fetch([FILL], silent)
     (sources / "parts/inner.cuh").write_text(SOURCES["parts/inner.cuh"])
     assert compilations(cache, FILL) == 1
 

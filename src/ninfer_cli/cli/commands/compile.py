@@ -52,7 +52,11 @@ def command(
     check_target(card.capability)
     cache = KernelCache(card.capability, tier=card.tier)
     cache.require_folder()
-    with console.progress_bars() as progress, Artifact.open(model_file(model, options, progress)) as artifact:
+    with (
+        closing(cache),
+        console.progress_bars() as progress,
+        Artifact.open(model_file(model, options, progress)) as artifact,
+    ):
         kernels = list(dict.fromkeys(_all_kernels(artifact, options, card)))
         if sm_count is None:
             usual = TIERS[nearest_tier(card.capability)].usual_card

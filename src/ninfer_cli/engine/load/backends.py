@@ -118,7 +118,8 @@ def gpu_factory(
         from ninfer_cli.ops.cuda.stage import StageDevice
 
         counts = split(config.drafter) if len(devices) > 1 else [0]
-        stages = [StageDevice(*each, tables.get(each[-1])) for each in zip(devices, counts, gpus, strict=True)]
+        shares = zip(devices, counts, gpus, strict=True)
+        stages = [StageDevice(*each, tables.get(each[-1]), options.kernel_wait) for each in shares]
         return CudaBackend(stages, config, graphs=options.cuda_graph)
 
     free_host, integrated = free_host_bytes(), any(device.card.integrated for device in devices)

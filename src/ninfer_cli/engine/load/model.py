@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ninfer_cli.artifact.artifact import Artifact
@@ -13,6 +13,7 @@ from ninfer_cli.engine.load.budget import needs_of
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.runtime import Runtime
+from ninfer_cli.gpu.compile.cache import start_wait
 from ninfer_cli.gpu.driver import driver_starting
 
 
@@ -38,6 +39,7 @@ def load_model(
 
     `before_weights` runs while the CUDA driver starts, and may raise to refuse a request before the slow part.
     """
+    options = replace(options, kernel_wait=start_wait())
     with ExitStack() as on_failure:
         if isinstance(model, Artifact):
             artifact = model

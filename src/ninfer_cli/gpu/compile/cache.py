@@ -7,10 +7,13 @@ then the cubin. It is renamed into place, so readers need no lock, and concurren
 import hashlib
 import logging
 import os
+import re
 import tempfile
 import threading
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, as_completed
+from functools import partial
+from math import inf
 from pathlib import Path
 
 from ninfer_cli.base.errors import NinferError
@@ -20,18 +23,19 @@ from ninfer_cli.gpu.compile.nvrtc import (
     INCLUDE_PATH,
     SourceTree,
     check_target,
-    compile_kernel,
     compiler_options,
     compiler_version,
     primitives_folder,
 )
+from ninfer_cli.gpu.compile.pool import CompilerPool
+from ninfer_cli.gpu.compile.worker import Worker
 from ninfer_cli.gpu.device import Kernel
 from ninfer_cli.gpu.tiers import nearest_tier
 
 _MAGIC = b"ninfer cubin 1\n"
 _HEADER_BYTES = len(_MAGIC) + hashlib.sha256().digest_size
 _MAX_ENTRY_BYTES = 64 << 20
-_MAX_WORKERS = 16  # each holds the working memory of a compiler
+_START_WAIT_SECONDS = 2
 _PHASE = "Compiling kernels"
 _ADVICE = "to keep compiled kernels, set NINFER_KERNEL_CACHE to a writable folder"
 
@@ -40,6 +44,14 @@ _log = logging.getLogger("ninfer")
 
 def default_folder() -> Path:
     return Path(os.environ.get("NINFER_KERNEL_CACHE") or cache_folder() / "kernels")
+
+
+def start_wait() -> float:
+    """The most seconds for which a user's start waits for kernels, once the weights are loaded."""
+    value = os.environ.get("NINFER_KERNEL_WAIT") or str(_START_WAIT_SECONDS)
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", value):
+        raise NinferError(f"NINFER_KERNEL_WAIT is {value!r}; unset it or use a number of seconds")
+    return float(value)
 
 
 class KernelCache:
@@ -56,6 +68,9 @@ class KernelCache:
         self._capability = capability
         self._tier = tier or nearest_tier(capability)
         self._include_path = include_path
+        self._pool = CompilerPool()
+        self._pending: dict[Kernel, Future[bytes]] = {}
+        self._failing = threading.Lock()
         self.writable = True
         """This becomes false when a write fails."""
 
@@ -67,14 +82,28 @@ class KernelCache:
         except OSError as error:
             raise NinferError(f"cannot write to {self.folder}: {error.strerror}; {_ADVICE}") from None
 
-    def fetch(self, kernels: Collection[Kernel], progress: Progress) -> dict[Kernel, bytes]:
-        """The cubin of each kernel. `progress` is called only if some have to be compiled."""
+    def fetch(self, kernels: Collection[Kernel], progress: Progress, seconds: float = inf) -> dict[Kernel, bytes]:
+        """Return the cubins that are ready within `seconds`. The others go on compiling, for a later fetch.
+
+        `progress` is called only while some are waited for.
+        """
         sources = self._sources()
-        entries = {kernel: self._entry(kernel, sources) for kernel in kernels}
+        entries = {kernel: self._entry(kernel, sources) for kernel in kernels if kernel not in self._pending}
         cubins = {kernel: cubin for kernel, entry in entries.items() if (cubin := _read(entry)) is not None}
         if missing := {kernel: entry for kernel, entry in entries.items() if kernel not in cubins}:
-            cubins |= self._compile(missing, progress)
-        return {kernel: cubins[kernel] for kernel in entries}
+            check_target(self._capability)
+            jobs = {kernel: partial(self._compile, kernel, entry) for kernel, entry in missing.items()}
+            self._pending |= self._pool.submit(jobs)
+        pending = {kernel: self._pending[kernel] for kernel in kernels if kernel not in cubins}
+        if pending and seconds:
+            self._pool.hurry(pending)
+            _wait(pending.values(), progress, seconds)
+        return cubins | {kernel: self._pending.pop(kernel).result() for kernel, job in pending.items() if job.done()}
+
+    def close(self) -> None:
+        """Stop compiling. What is finished stays on disk."""
+        self._pool.close()
+        self._pool, self._pending = CompilerPool(), {}
 
     def _sources(self) -> SourceTree:
         return SourceTree((*self._include_path, primitives_folder(self._tier)))
@@ -85,29 +114,14 @@ class KernelCache:
         key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
         return self.folder / f"{kernel.name}-sm{self._capability}-tier{self._tier}-{key}.bin"
 
-    def _compile(self, entries: dict[Kernel, Path], progress: Progress) -> dict[Kernel, bytes]:
-        check_target(self._capability)
-        progress(_PHASE, 0, len(entries), "kernel")
-        cubins: dict[Kernel, bytes] = {}
-        cancel = threading.Event()
-        pool = ThreadPoolExecutor(min(_cores(), _MAX_WORKERS), "nvrtc")
-        try:
-            jobs = {
-                pool.submit(compile_kernel, kernel, self._capability, self._include_path, cancel, self._tier): kernel
-                for kernel in entries
-            }
-            for job in as_completed(jobs):
-                kernel = jobs[job]
-                cubins[kernel] = job.result().cubin
-                # If a source was edited meanwhile, the cubin may not be what the entry's name promises.
-                if self._entry(kernel, self._sources()) == entries[kernel]:
-                    self._write(entries[kernel], cubins[kernel])
-                progress(_PHASE, len(cubins), len(entries), "kernel")
-        finally:
-            # A thread that is still inside NVRTC when the process exits may crash it, so they are waited for.
-            cancel.set()
-            pool.shutdown(cancel_futures=True)
-        return cubins
+    def _compile(self, kernel: Kernel, entry: Path, worker: Worker) -> bytes:
+        if (cubin := _read(entry)) is not None:  # Another device or process was quicker.
+            return cubin
+        cubin = worker.compile(kernel, self._capability, self._include_path, self._tier)
+        # If a source was edited meanwhile, the cubin may not be what the entry's name promises.
+        if self._entry(kernel, self._sources()) == entry:
+            self._write(entry, cubin)
+        return cubin
 
     def _write(self, entry: Path, cubin: bytes) -> None:
         if not self.writable:
@@ -116,8 +130,25 @@ class KernelCache:
             with replacing(entry) as file:
                 file.write(_header(entry, cubin) + cubin)
         except NinferError as error:
-            self.writable = False
-            _log.warning("%s; %s", error, _ADVICE)
+            with self._failing:
+                if self.writable:
+                    _log.warning("%s; %s", error, _ADVICE)
+                self.writable = False
+
+
+def _wait(jobs: Collection[Future[bytes]], progress: Progress, seconds: float) -> None:
+    """Wait until all are done, one fails or the time is up."""
+    done = 0
+    progress(_PHASE, done, len(jobs), "kernel")
+    try:
+        for job in as_completed(jobs, None if seconds == inf else seconds):
+            if job.exception():
+                return
+            done += 1
+            progress(_PHASE, done, len(jobs), "kernel")
+    except TimeoutError:
+        progress(_PHASE, done, done, "kernel")
+        _log.info("%d more kernels compile in the background; a request may wait a moment for one", len(jobs) - done)
 
 
 def _header(entry: Path, cubin: bytes) -> bytes:
@@ -134,7 +165,3 @@ def _read(entry: Path) -> bytes | None:
         return None
     cubin = data[_HEADER_BYTES:]
     return cubin if data[:_HEADER_BYTES] == _header(entry, cubin) else None
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

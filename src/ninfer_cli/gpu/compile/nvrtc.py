@@ -4,7 +4,6 @@ import ctypes
 import hashlib
 import os
 import re
-import threading
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -23,7 +22,6 @@ INCLUDE_PATH = (KERNEL_FOLDER,)
 
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', re.MULTILINE)
 _LIBRARY = re.compile(r"libnvrtc(-builtins)?\.so[.\d]+|nvrtc(-builtins)?64[_\d]+\.dll")
-_FlowCallback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class CompileError(Exception):
@@ -73,13 +71,9 @@ def compile_kernel(
     kernel: Kernel,
     capability: int,
     include_path: Sequence[Path] = INCLUDE_PATH,
-    cancel: threading.Event | None = None,
     tier: int | None = None,
 ) -> Compiled:
-    """Compile a kernel. Threads may do so in parallel. Setting `cancel` ends it early, with a `CompileError`.
-
-    `tier` picks the primitives, and is by default the nearest to `capability`.
-    """
+    """Compile a kernel. `tier` picks the primitives, and is by default the nearest to `capability`."""
     check_target(capability)
     nvrtc = _nvrtc()
     tier = tier or nearest_tier(capability)
@@ -89,9 +83,6 @@ def compile_kernel(
     name = os.fsencode(include_path[0] / "parameters.cu")
     (program,) = _checked(nvrtc.nvrtcCreateProgram(kernel.source().encode(), name, 0, [], []))
     try:
-        if cancel is not None:
-            is_cancelled = _FlowCallback(lambda *_: cancel.is_set())
-            _checked(nvrtc.nvrtcSetFlowCallback(program, ctypes.cast(is_cancelled, ctypes.c_void_p).value, 0))
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [os.fsencode(option) for option in options])
         log = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
         text = log.rstrip(b"\0").decode(errors="replace")

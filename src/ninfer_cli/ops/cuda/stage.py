@@ -1,6 +1,7 @@
 """A pipeline stage: some of a model's layers on one `Device`, with their caches and graphs."""
 
 from collections.abc import Callable, Hashable, Sequence
+from math import inf
 from typing import NamedTuple, TypeVar
 
 from ninfer_cli.artifact.quant.formats import round_up
@@ -35,13 +36,15 @@ class StageDevice(NamedTuple):
     gpu: Hashable = 0
     """Stages with the same value share one GPU's memory."""
     table: DispatchTable | None = None
+    kernel_wait: float = inf
+    """The most seconds that a start waits for kernels to compile, once the weights are loaded."""
 
 
 class Stage:
     """The model declares its layers on `ops`. Then the backend calls `adopt`, makes its dry runs and calls `start`."""
 
     def __init__(self, own: StageDevice, following: Device, config: BackendConfig, graphs: bool) -> None:
-        self.device, self.gpu = own.device, own.gpu
+        self.device, self.gpu, self._kernel_wait = own.device, own.gpu, own.kernel_wait
         self.ops = CudaOps(own.device, config, own.table)
         self.workspace = self.ops.workspace
         self.graphs = Graphs(self.workspace) if graphs else None
@@ -60,10 +63,12 @@ class Stage:
     def start(self, pages: int, progress: Progress, host_pages: int) -> None:
         self.workspace.allocate(pages)
         self.staging = PinnedStaging(self.workspace)
-        self.device.load([*self.workspace.kernels, *self._loader.kernels, COPY_KERNEL], progress)
+        kernels = [*self._loader.kernels, COPY_KERNEL, *self.workspace.kernels]
+        self.device.load(kernels, progress, seconds=0)  # They compile while the weights load.
         self.copier = PageCopier(self.workspace, self.staging, pages, host_pages)
         self.committer.start()
         self._loader.run(self.device, self._load_buffer(), progress)
+        self.device.load(kernels, progress, self._kernel_wait)
         self.link.start()
 
     def send(self, batch: Batch, shape: PassShape, targets: Sequence[int] = ()) -> Inputs:

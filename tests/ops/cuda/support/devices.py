@@ -1,5 +1,7 @@
 """Devices that show what a backend asks of them."""
 
+from math import inf
+
 import numpy as np
 
 from ninfer_cli.gpu.device import Card, Pointer
@@ -29,9 +31,9 @@ class WatchedDevice:
     def __getattr__(self, name):
         return getattr(self._device, name)
 
-    def load(self, kernels, progress):
+    def load(self, kernels, progress, seconds=inf):
         if not self._lazy:
-            self._device.load(kernels, progress)
+            self._device.load(kernels, progress, seconds)
 
     def launch(self, kernel, grid, arguments, pdl=True):
         self.kernels.add(kernel)
@@ -82,7 +84,7 @@ class DryDevice:
         record()
         return self._ignore
 
-    def load(self, kernels, progress):
+    def load(self, kernels, progress, seconds=inf):
         self.loaded |= dict.fromkeys(kernels)
 
     def launch(self, kernel, grid, arguments, pdl=True):
