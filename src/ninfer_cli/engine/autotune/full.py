@@ -15,7 +15,7 @@ from ninfer_cli.gpu.profile.lookup import Profile
 
 WHOLE_SCOPE = TuningScope()
 USUAL_KV_DTYPES = ("bf16", "int8", "rk4v4")
-"""Each format adds several seconds, so any other is tuned when an engine first starts with it."""
+"""Each format adds several seconds, so any other is left to `--device-profile calibrate`."""
 FAMILIES = {
     "ternary": ("ternary/",),
     "groupwise": ("project/", "swiglu/", "experts/"),

@@ -15,6 +15,7 @@ SHIPPED_FOLDER = Path(__file__).parent / "shipped"
 """Each `.json` file in it is what `ninfer calibrate --print` wrote on one card."""
 SHIPPED = "the built-in table"
 ADVICE = "'ninfer calibrate' measures the card again"
+STALE_ADVICE = "one start with --device-profile calibrate measures it again"
 
 _log = logging.getLogger("ninfer")
 
@@ -37,7 +38,7 @@ class Profile:
     def describe(self) -> str:
         """One line that says which profile applies."""
         sources = ", then ".join(f"{len(layer.configs)} operations from {layer.source}" for layer in self.layers)
-        return f"{self.hardware_class}: {sources or f'none yet; the first start calibrates into {self.path}'}"
+        return f"{self.hardware_class}: {sources or f'none yet; a first start calibrates decoding into {self.path}'}"
 
     def configs(self, digests: Mapping[str, str]) -> dict[str, TunedConfigs]:
         """Return the configs for these keys, skipping those tuned among other candidates than `digests`."""
@@ -48,11 +49,15 @@ class Profile:
             if stale:
                 more = f" and {len(stale) - 1} more" if len(stale) > 1 else ""
                 level = logging.DEBUG if layer.source == SHIPPED else logging.WARNING
-                _log.log(level, "skipping the stale route %s%s in %s; %s", stale[0], more, layer.source, ADVICE)
+                _log.log(level, "skipping the stale route %s%s in %s; %s", stale[0], more, layer.source, STALE_ADVICE)
             for key, tuned in present.items():
                 if tuned.digest == digests[key]:
                     found[key] = found[key].over(tuned) if key in found else tuned
         return found
+
+    def latest(self) -> dict[str, TunedConfigs]:
+        """Return each key's configs from the first layer that has it, stale or not."""
+        return {key: tuned for layer in reversed(self.layers) for key, tuned in layer.configs.items()}
 
 
 def read_profile(card: Card, named: Path | None = None) -> Profile:
