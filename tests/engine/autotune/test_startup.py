@@ -153,7 +153,7 @@ def test_a_model_that_will_be_refused_is_not_calibrated(workshop, monkeypatch, w
     assert warnings() == []
 
 
-def test_a_host_with_few_cores_tunes_nothing_unless_asked(workshop, monkeypatch):
+def test_a_host_with_few_cores_tunes_nothing(workshop, monkeypatch):
     monkeypatch.setattr(first, "usable_cores", lambda: 4)
     assert start(workshop) == ({}, False)
 
@@ -165,8 +165,8 @@ def test_a_first_start_tunes_only_the_heaviest_decode_gemms(workshop, monkeypatc
     table, _ = start(workshop, model, slots=None)
     assert warnings() == []
     assert table.keys() >= {"swiglu/5120/q4:2176", "project/17408/q5:320"}
-    assert list(table.values()) == [((1, ""), (8, ""))] * 4
-    assert len(workshop.devices[-1].loaded) < 120
+    assert list(table.values()) == [((1, ""), (8, ""))] * 2
+    assert len(workshop.devices[-1].loaded) < 90
     assert workshop.devices[-1].max_bytes < 5e9
     assert start(workshop, model, slots=None) == (table, False)
 

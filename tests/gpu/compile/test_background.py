@@ -106,7 +106,7 @@ def test_without_a_process_the_thread_compiles(monkeypatch, python):
 
 
 def test_the_wait_of_a_start_can_be_set(monkeypatch):
-    for value, seconds in {"": 2, "0": 0, "2.5": 2.5, "3600": 3600}.items():
+    for value, seconds in {"": 1, "0": 0, "2.5": 2.5, "3600": 3600}.items():
         monkeypatch.setenv("NINFER_KERNEL_WAIT", value)
         assert start_wait() == seconds
     for value in ("-1", "nan", "soon", "1e99"):

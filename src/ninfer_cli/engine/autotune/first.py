@@ -17,8 +17,8 @@ from ninfer_cli.ops.cuda.gemm.configs.select import GemmOperation
 
 MAX_TOKENS = 8
 """A pass of this many verifies one sequence's drafts, or decodes a few sequences."""
-MAX_KEYS = 4
-"""This bounds the time, as a key has about 14 kernels to compile. In the 27B, four read 80% of a step's bytes."""
+MAX_KEYS = 2
+"""This bounds the time, as a key has about 14 kernels to compile. In the 27B, two read over half of a step's bytes."""
 MIN_CORES = 6
 """With fewer, compiling the candidates would hold up a start for too long."""
 

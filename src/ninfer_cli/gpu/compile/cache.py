@@ -35,7 +35,7 @@ from ninfer_cli.gpu.tiers import nearest_tier
 _MAGIC = b"ninfer cubin 1\n"
 _HEADER_BYTES = len(_MAGIC) + hashlib.sha256().digest_size
 _MAX_ENTRY_BYTES = 64 << 20
-_START_WAIT_SECONDS = 2
+_START_WAIT_SECONDS = 1
 _PHASE = "Compiling kernels"
 _ADVICE = "to keep compiled kernels, set NINFER_KERNEL_CACHE to a writable folder"
 

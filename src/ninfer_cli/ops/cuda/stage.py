@@ -63,7 +63,7 @@ class Stage:
     def start(self, pages: int, progress: Progress, host_pages: int) -> None:
         self.workspace.allocate(pages)
         self.staging = PinnedStaging(self.workspace)
-        kernels = [*self._loader.kernels, COPY_KERNEL, *self.workspace.kernels]
+        kernels = [*self._loader.kernels, COPY_KERNEL, *self.workspace.kernels_by_need]
         self.device.load(kernels, progress, seconds=0)  # They compile while the weights load.
         self.copier = PageCopier(self.workspace, self.staging, pages, host_pages)
         self.committer.start()

@@ -152,6 +152,11 @@ class Workspace:
             self.device.gemm(gemm)
 
     @property
+    def kernels_by_need(self) -> list[Kernel]:
+        """The kernels that serve passes of any size, then the GEMMs from decoding's up, as a start first needs them."""
+        return sorted(self.kernels, key=lambda kernel: int(dict(kernel.parameters).get("TILE_M", 0)))
+
+    @property
     def memory(self) -> MemoryPlan:
         return MemoryPlan(
             weights=self.matrix_memory.size + self.constant_memory.size + _total(self._caches),
