@@ -17,6 +17,8 @@ Document: TypeAlias = dict[str, Any]
 
 MODEL, MOE_MODEL = "qwen38-27b", "qwen36-35b-a3b"
 NINFER = (sys.executable, "-m", "ninfer_cli")
+WITH_ALL_KERNELS = {"NINFER_KERNEL_WAIT": "3600"}
+"""A start with these variables leaves nothing to compile while it is timed."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Harness:
         try:
             done = subprocess.run(
                 command,
-                env={**os.environ, **(variables or {})},
+                env={**os.environ, **WITH_ALL_KERNELS, **(variables or {})},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,

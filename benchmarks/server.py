@@ -1,5 +1,6 @@
 """`ninfer serve` under load over HTTP, beside `ninfer bench` on the same file."""
 
+import os
 import socket
 import subprocess
 import tempfile
@@ -11,7 +12,7 @@ from time import perf_counter, sleep
 
 import httpx
 
-from benchmarks.harness import NINFER, Document, Harness, last_lines
+from benchmarks.harness import NINFER, WITH_ALL_KERNELS, Document, Harness, last_lines
 from ninfer_cli.base.errors import NinferError
 
 HOST = "127.0.0.1"
@@ -58,6 +59,7 @@ def serving(
         port = probe.getsockname()[1]
     url = f"http://{HOST}:{port}"
     command = [*ninfer, "serve", str(models), *flags, "--host", HOST, "--port", str(port), "--backend", BACKEND]
+    variables = variables or os.environ | WITH_ALL_KERNELS
     with tempfile.TemporaryFile("w+", errors="replace") as log, httpx.Client(trust_env=False) as client:
         began = perf_counter()
         process = subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log)

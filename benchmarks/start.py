@@ -16,7 +16,7 @@ from typing import IO
 import httpx
 import psutil
 
-from benchmarks.harness import MODEL, NINFER, Document, Harness, check_exit
+from benchmarks.harness import MODEL, NINFER, WITH_ALL_KERNELS, Document, Harness, check_exit
 from benchmarks.offload import leaving_free
 from benchmarks.results import Results
 from benchmarks.server import serving
@@ -69,11 +69,12 @@ def model_file(folder: Path, model: str = MODEL) -> Iterator[Future[Path]]:
 
 
 def measure_start(harness: Harness, file: Future[Path]) -> Document:
-    """The first run fills the kernel cache and the device profile that the others find."""
+    """The first run finds no kernel cache and no profile of the user's. A second, not timed, completes the cache."""
     path = file.result()
     variables = _with_empty_caches(harness)
     command = [*NINFER, "run", str(path), *FLAGS, "--backend", "cuda"]
-    (processor, empty), *warm = (_run(harness, command, variables) for _ in range(1 + WARM_RUNS))
+    processor, empty = _run(harness, command, variables)
+    _, *warm = (_run(harness, command, variables | WITH_ALL_KERNELS) for _ in range(1 + WARM_RUNS))
     return {
         "commands": [f"ninfer run {path.name} {' '.join(FLAGS)}"],
         "processor": processor,
@@ -89,7 +90,7 @@ def measure_offloaded_start(harness: Harness, file: Future[Path]) -> Document:
     path = file.result()
     command = [*NINFER, "run", str(path), *FLAGS, "--backend", "cuda"]
     with leaving_free(int((SMALL_CARD_GIB + CONTEXT_GIB) * GIB)):
-        _, (processor, warm) = (_run(harness, command, dict(os.environ)) for _ in range(2))
+        _, (processor, warm) = (_run(harness, command, os.environ | WITH_ALL_KERNELS) for _ in range(2))
     commands = [f"ninfer run {path.name} {' '.join(FLAGS)}"]
     return {"commands": commands, "processor": processor, "free_gib": SMALL_CARD_GIB, **warm}
 
