@@ -64,9 +64,9 @@ def start(model, card, table=None, **options):
 def test_without_a_profile_it_compiles_just_what_a_start_loads(ninfer, model, compiled, flags, card, options):
     out = ninfer.succeeds("compile", model, *flags, "--device-profile", "off", "--spec", "none")
     expected = list(compiled)
-    backend = start(model, card, **options)
+    loaded = [kernel for slots in (1, 64) for kernel in start(model, card, slots=slots, **options).ops.device.loaded]
     assert compiled == expected, "the start compiled more"
-    assert set(compiled) == {(kernel, card.capability, card.tier) for kernel in backend.ops.device.loaded}
+    assert set(compiled) == {(kernel, card.capability, card.tier) for kernel in loaded}
     target = architecture(card.capability)
     assert f"{len(compiled)} kernels for {target} (tier {card.tier}, {card.sm_count} SMs)" in out
 

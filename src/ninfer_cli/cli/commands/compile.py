@@ -90,8 +90,8 @@ def _all_kernels(artifact: "Artifact", options: "RuntimeOptions", card: "Card") 
             with suppress(NinferError):  # A start passes over such a drafter too.
                 yield from _all_kernels(artifact, replace(options, speculation=named), card)
         return
-    # Verifying many sequences needs kernels that verifying one does not.
-    starts = [replace(options, slots=slots) for slots in ((1, MAX_DEFAULT_SLOTS) if asked else (1,))]
+    # Decoding and verifying many sequences need kernels that one does not.
+    starts = [replace(options, slots=slots) for slots in (1, MAX_DEFAULT_SLOTS)]
     if not isinstance(read_config(artifact).mlp, int):  # On most cards, the experts are on the host.
         starts += [start.updated(expert_residency="host") for start in starts]
     for start in starts:
