@@ -48,7 +48,7 @@ def serving(
     harness: Harness,
     models: Path | str,
     *flags: str,
-    ninfer: Sequence[str] = NINFER,
+    ninfer: Sequence[str] = (),
     variables: Mapping[str, str] | None = None,
 ) -> Iterator[tuple[str, float]]:
     """The server's address, and the seconds that it took to be ready. `models` is a file, or a flag that names some.
@@ -58,7 +58,18 @@ def serving(
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://{HOST}:{port}"
-    command = [*ninfer, "serve", str(models), *flags, "--host", HOST, "--port", str(port), "--backend", BACKEND]
+    command = [
+        *(ninfer or NINFER),
+        "serve",
+        str(models),
+        *flags,
+        "--host",
+        HOST,
+        "--port",
+        str(port),
+        "--backend",
+        BACKEND,
+    ]
     variables = variables or os.environ | WITH_ALL_KERNELS
     with tempfile.TemporaryFile("w+", errors="replace") as log, httpx.Client(trust_env=False) as client:
         began = perf_counter()

@@ -52,6 +52,7 @@ NOT_KEYED = {
     "cuda_graph": False,
     "device_profile": "off",
     "device_profile_path": None,
+    "kernel_wait": 0,
     "vision": None,  # An image's digest is in the entry's tokens.
 }
 
