@@ -36,8 +36,10 @@ EPILOGUES = {
     ADD_RESIDUAL: ("add", 2 * FP32_BYTES + BF16_BYTES),
 }
 """Each epilogue's name, and the bytes that it moves per output value."""
-FLASH_KINDS = ("", "_decode", "_wgmma", "_wide")
-ATTENTION = ("attention_prepare", "attention_merge", *(f"attention_flash{kind}" for kind in FLASH_KINDS))
+ATTENTION = {
+    f"attention_{name}"
+    for name in ("prepare", "dequantise", "merge", "flash", "flash_decode", "flash_wgmma", "flash_wide")
+}
 DELTA = ("delta_step", "delta_prepare", "delta_scan", "delta_finish")
 EXPERT_GEMMS = ("moe_up", "moe_down", "gemm_grouped")
 DEQUANTISE_SLICE_AT, FLASH_SLICE_AT = 4, 12
