@@ -117,7 +117,7 @@ def test_sound_kernels_pass_in_every_config(ninfer, model, plant):
             id="two rows unwritten",
         ),
         pytest.param(("delta/step.cu", r"\bsilu\(", "sigmoid("), ["DeltaNet"], ["1", "1"], id="only in decode"),
-        pytest.param(("sample/token.cu", r"\bsample\.position\b", "0"), ["sampling"], ["1", "1"], id="sampling"),
+        pytest.param(("sample/token.cu", r"\bsample\.position\b", "0"), ["sampling"], ["1"], id="sampling"),
     ],
 )
 @pytest.mark.slow
@@ -218,7 +218,7 @@ def test_the_27b_shapes_pass_on_this_gpu():
     [
         ("gemma4_moe", ("residual/rescale.cu", r"tanhf\(", "("), "output_head"),
         ("gpt_oss", ("residual/add_branch.cu", r"add\(row, biases\);", ""), "layers/0/attention/output"),
-        ("deepseek_v3", ("attention/prepare_latent.cu", "angle, amplitude", "-angle, amplitude"), "attention"),
+        ("deepseek_v3", ("attention/prepare_latent.cu", r"by\(token", "by(-token"), "attention"),
     ],
 )
 def test_in_a_far_family_only_the_wrong_kernel_is_named(ninfer, tmp_path, plant, name, mistake, blamed):
