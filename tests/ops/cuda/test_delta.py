@@ -70,14 +70,15 @@ def test_ragged_batches(hardware, key_heads, value_heads):
     check(hardware.open(), delta_net(key_heads, value_heads), passes)
 
 
-def test_a_sequence_has_the_same_bits_alone_as_with_pending_updates_and_as_a_rider(hardware):
+@pytest.mark.parametrize("shared_kib", [99, 163], ids=["a block for each head", "persistent blocks"])
+def test_a_sequence_has_the_same_bits_alone_as_with_pending_updates_and_as_a_rider(hardware, shared_kib):
     """The first four defer, ride with a prompt, go back to prompts, and are left too few to defer."""
     steps = [(1, 1, 1, 1, 0)]
-    passes = [(1, 3, 1, 2, 0), *steps * 8, (1, 1, 1, 1, 35), *steps * 2, (1, 1, 2, 3, 0), *steps * 3, (1, 0, 1, 0, 0)]
-    delta = delta_net()
+    passes = [*steps * 8, (1, 1, 1, 1, 35), *steps * 2, (1, 1, 2, 3, 0), *steps * 3, (1, 0, 1, 0, 0)]
+    delta = delta_net(1, 3)
     inputs = [random_inputs(delta, length, seed) for seed, length in enumerate(totals(passes))]
-    layer = Layer(hardware.open(), delta, passes)
-    layer.run(passes[:4], [[values * np.nan for values in own] for own in inputs[:4]])
+    layer = Layer(hardware.open(2, shared_kib), delta, passes)
+    layer.run([(1,) * 5] * 3, [[values * np.nan for values in own] for own in inputs])
     together = layer.run(passes, inputs)
     for index in (0, 1, 3):
         (single,) = layer.run(alone(*(each[index] for each in passes if each[index])), [inputs[index]])
@@ -132,6 +133,7 @@ def test_nan_stays_within_its_sequence(hardware):
 @pytest.mark.parametrize("hardware", ["gpu"], indirect=True)
 def test_heads_that_fill_a_gpu(hardware):
     check(hardware.open(), delta_net(16, 48), [(130, 1, 40), (1, 1, 1), (2, 33, 1)])
+    check(hardware.open(), delta_net(16, 48), [(1,) * 13] * 8)
 
 
 @pytest.mark.parametrize("change", [{"key_size": 64}, {"value_size": 256}, {"value_heads": 16}], ids=str)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
 from ninfer_cli.ops.config import BackendConfig
+from ninfer_cli.ops.cuda.gemm.tiling import BLOCK_OVERHEAD_BYTES
 from ninfer_cli.ops.cuda.runtime.deferral import MIN_SPANS, max_pending
 from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET, Dispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import SPAN, Inputs, PassShape
@@ -35,6 +37,8 @@ def _chunk_bytes(width: int) -> int:
 
 UPDATE_BYTES = (2 * HEAD_SIZE + 4) * FP32_BYTES
 STEP_SHARED_BYTES = (5 * HEAD_SIZE + 4) * FP32_BYTES
+HEAD_STATE_BYTES = HEAD_SIZE * HEAD_SIZE * FP32_BYTES
+STEP_BLOCKS_PER_SM = 2
 POINTER_BYTES = 8
 FP16_BYTES = 2
 PREPARE_SHARED_BYTES = 2 * _chunk_bytes(HEAD_SIZE) + 2 * CHUNK * (CHUNK + 4) * FP32_BYTES
@@ -76,6 +80,24 @@ class ScanOperation:
         return kernels
 
 
+class StepKernel(NamedTuple):
+    kernel: Kernel
+    max_blocks: int | None
+    """The largest grid of a persistent kernel."""
+
+    @classmethod
+    def of(cls, card: Card, sizes: dict[str, int], tokens: int, pending: int = 0) -> "StepKernel":
+        """A deferring step is persistent where each of an SM's blocks has room for a state in shared memory."""
+        shared_bytes = tokens * STEP_SHARED_BYTES + max(pending, 1) * UPDATE_BYTES
+        room = (card.block_shared_bytes + BLOCK_OVERHEAD_BYTES) // STEP_BLOCKS_PER_SM - BLOCK_OVERHEAD_BYTES
+        persistent = pending > 0 and shared_bytes + HEAD_STATE_BYTES <= room
+        shared_bytes += HEAD_STATE_BYTES if persistent else VECTOR * BF16_BYTES
+        kernel = Kernel.of(
+            "delta/step", THREADS, shared_bytes, **sizes, TOKENS=tokens, PENDING=pending, PERSISTENT=persistent
+        )
+        return cls(kernel, STEP_BLOCKS_PER_SM * card.sm_count if persistent else None)
+
+
 class DeltaLayer:
     def __init__(self, workspace: Workspace, dispatcher: Dispatcher, spec: DeltaNet, index: int) -> None:
         taps, self._channels = spec.convolution.shape
@@ -101,14 +123,10 @@ class DeltaLayer:
         )
 
         sizes, stateful = self._scan.sizes, {**self._scan.sizes, "HALF_STATE": state_fp16}
-
-        def step(tokens: int, pending: int) -> Kernel:
-            shared_bytes = tokens * STEP_SHARED_BYTES + max(pending, 1) * UPDATE_BYTES
-            counts = {"HISTORY": rows, "TOKENS": tokens, "PENDING": pending}
-            return Kernel.of("delta/step", THREADS, shared_bytes, **stateful, **counts)
-
-        self._step, self._verify = step(1, 0), step(1 + workspace.config.drafts, 0)
-        self._deferring_step = step(1, max_pending(workspace.config))
+        step_sizes = {**stateful, "HISTORY": rows}
+        self._step = StepKernel.of(workspace.card, step_sizes, 1)
+        self._verify = StepKernel.of(workspace.card, step_sizes, 1 + workspace.config.drafts)
+        self._deferring_step = StepKernel.of(workspace.card, step_sizes, 1, max_pending(workspace.config))
         self.commit_kernel = Kernel.of("delta/commit", THREADS, **stateful)
         prepare_threads = (2 + spec.value_heads // spec.key_heads) * PREPARE_PART_THREADS
         self._prepare = Kernel.of("delta/prepare", prepare_threads, PREPARE_SHARED_BYTES, **sizes, HISTORY=rows)
@@ -127,10 +145,12 @@ class DeltaLayer:
         stepped = shape.spans if shape.verifies else shape.steps
         if stepped:
             defers = deferring_spans(self._workspace.config, shape)
+            kernel, max_blocks = self._verify if shape.verifies else self._deferring_step if defers else self._step
+            tasks = stepped * self.heads
             self._workspace.launch(
-                self._verify if shape.verifies else self._deferring_step if defers else self._step,
-                (self.heads, stepped, 1),
-                *(inputs.spans, channels.pointer, z.pointer, a.pointer, b.pointer, z.stride),
+                kernel,
+                (min(tasks, max_blocks or tasks), 1, 1),
+                *(inputs.spans, tasks, channels.pointer, z.pointer, a.pointer, b.pointer, z.stride),
                 *(buffer.pointer for buffer in self._weights),
                 *(self._norm.pointer, self._spec.eps, self.history.pointer, self.states.pointer),
                 *(inputs.deferrals, self.updates if shape.verifies or defers else NULL, output.pointer),
