@@ -9,6 +9,7 @@ from ninfer_cli.gpu.device import Card
 from ninfer_cli.ops.cuda.gemm.configs import large_m
 from ninfer_cli.ops.cuda.gemm.configs.large_m import even_tile_m, has_registers_for_int8, mma_cycles
 from ninfer_cli.ops.cuda.gemm.configs.small_m import MAX_SMALL_M, small_m_configs
+from ninfer_cli.ops.cuda.gemm.configs.small_matrices import small_matrix_plan
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import WgmmaPlan, shrink_wgmma, wgmma_cycles, wgmma_plans
 from ninfer_cli.ops.cuda.gemm.tiling import MmaPlan, TileConfig, plan_mma
 from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET, bucket_start
@@ -53,7 +54,9 @@ class GemmOperation:
             return {**wgmma, **cublas}
         mma = _mma_candidates(card, self.shape, bucket) if bucket <= LAST_MMA_BUCKET else {}
         cublas_first = bucket > (CUBLAS_ABOVE if card.has_bf16 else FP16_CUBLAS_ABOVE)
-        return {**cublas, **mma} if cublas_first else {**mma, **cublas, **wgmma}
+        general: dict[str, GemmPlan] = {**cublas, **mma} if cublas_first else {**mma, **cublas, **wgmma}
+        small = small_matrix_plan(card, self.shape, bucket) if MAX_SMALL_M < bucket <= LAST_MMA_BUCKET else None
+        return {small.config.name: small, **general} if small else general
 
 
 def without_cublas(card: Card, shape: MatrixShape, bucket: int) -> GemmPlan:

@@ -78,8 +78,15 @@ def _small_n(card: Card, shape: MatrixShape, tokens: int) -> list[TileConfig]:
     sm_strips, long_k = ceil_div(shape.strips, card.sm_count), shape.strip_tiles >= LONG_K_TILES
     if is_compute_bound(card, shape) and long_k and sm_strips == COMPUTE_BOUND_LONG_K.blocks_per_sm:
         gemv = [COMPUTE_BOUND_LONG_K, *gemv]
+    if card.pdl and sm_strips == 1:  # A strip that is all loaded before the PDL wait leaves no load after it.
+        gemv = sorted(gemv, key=lambda config: _holds_a_strip(card, shape, config), reverse=True)
     table = gemv + SMALL_N if tokens == 1 else SMALL_N
     return [config._replace(tile_m=tokens) for config in table if config.warps_n * config.warp_strips <= sm_strips]
+
+
+def _holds_a_strip(card: Card, shape: MatrixShape, config: TileConfig) -> bool:
+    pipeline = plan_mma(card, shape, config).main_pipeline
+    return pipeline.depth * pipeline.stage_tiles >= shape.strip_tiles
 
 
 def _large_n(card: Card, shape: MatrixShape, tokens: int) -> list[TileConfig]:
