@@ -18,7 +18,7 @@ MAX_GEMV_TOKENS = 64
 """With more tokens, the GEMVs never beat a grouped GEMM."""
 LONG_PROMPT = 4096
 """The M that stands for the last bucket, which has no end."""
-GROUP_SIZES = (8, 32, 64)
+GROUP_SIZES = (8, 16, 32, 64)
 GROUP_HEADROOM = 1.5
 """A group should hold this many times an expert's mean share of the pairs."""
 TILES = [
