@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
-from ninfer_cli.gpu.tiers import VOLTA
+from ninfer_cli.gpu.tiers import HOPPER, VOLTA
 from ninfer_cli.ops.cuda.gemm.epilogues import Norm
 from ninfer_cli.ops.cuda.gemm.launch import THREADS, GemmLauncher, Hidden
 from ninfer_cli.ops.cuda.gemm.tiling import ACTIVATIONS, STORE_BF16, STORE_FP32
@@ -46,6 +46,8 @@ GROUP_BYTES = 16
 COUNTER_BYTES = 32
 WARP_BYTES = SIDE_ROWS * 2 * FP32_BYTES + VECTOR_BYTES
 """Shared memory for one warp's sums and choice in `moe/up.cu` and `moe/down.cu`."""
+LONE_MARGIN_BYTES = 2560
+"""A block that asks for this much more than half of the shared memory has an SM to itself."""
 SELF_ROUTED_TOKENS = 1
 """Up to here those two kernels do the top-k themselves, which saves a launch. With more tokens it gains nothing."""
 
@@ -140,6 +142,10 @@ class MoeLayer:
         parts = max(min(down.strip_tiles // MIN_DOWN_TILES, MAX_DOWN_WARPS // (top_k + has_shared)), 1)
         down_warps, down_tiles = parts * (top_k + has_shared), ceil_div(down.strip_tiles, parts)
         self._down = _gemv_kernel(card, "moe/down", down_warps, down, shared_down, down_tiles, common, parts > 1)
+        # PDL places blocks wherever earlier kernels leave room, and one token's GEMVs last as long as the busiest SM.
+        self._spreads = card.tier == HOPPER and down.strips <= card.sm_count and cache is None
+        lone_bytes = max(self._down.shared_bytes, card.block_shared_bytes // 2 + LONE_MARGIN_BYTES)
+        self._lone_down = replace(self._down, shared_bytes=lone_bytes)
         self._sorter = Kernel.of("moe/sort", SORT_WARPS * WARP, SORT_WARPS * 2 * INT_BYTES, WIDTH=up.columns, **routing)
         self._combine = Kernel.of(
             "moe/combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=up.columns, TOP_K=top_k, HAS_SHARED=has_shared
@@ -181,16 +187,18 @@ class MoeLayer:
         workspace, weights, normed = self._workspace, self._weights, hidden.normed
         shared_up, shared_down = (each.buffer.pointer for each in weights.shared) if weights.shared else (NULL, NULL)
         rows = workspace.rows(Scratch.ACTIVATIONS, normed.tokens, self._token_runs * SIDE_ROWS)
+        spreads = self._spreads and normed.tokens == 1
         workspace.launch(
             self._up,
             (self._token_runs, normed.tokens, 1),
             *(*self._experts(UP), shared_up, scores, choices),
             *(normed.pointer, hidden.squares or NULL, hidden.norm.eps, rows.pointer),
             *(self._table.pointer, self._bias_table(UP)),
+            pdl=not spreads,
         )
         squares = workspace.scratch(Scratch.SQUARES, normed.tokens * normed.width // TILE_ROWS * FP32_BYTES)
         workspace.launch(
-            self._down,
+            self._lone_down if spreads else self._down,
             (normed.width // TILE_ROWS, normed.tokens, 1),
             *(*self._experts(DOWN), shared_down, scores, choices, rows.pointer),
             *(target, norm.factor.pointer, normed.pointer, squares, self._table.pointer, self._bias_table(DOWN)),
