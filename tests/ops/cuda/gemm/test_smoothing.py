@@ -10,6 +10,7 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.quant.formats import Q4
 from ninfer_cli.ops.cuda.gemm.configs.select import CUBLAS_ABOVE
 from ninfer_cli.ops.cuda.gemm.smoothing import sample_span
+from ninfer_cli.ops.reference.functions import silu
 from ninfer_cli.ops.reference.ops import ReferenceOps
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.golden.smollm2 import converted
@@ -23,6 +24,7 @@ from tests.support.scores import divergences
 
 VOCABULARY, COLUMNS, TOKENS = 200, 208, CUBLAS_ABOVE + 1
 WINDOW = 2048
+SMOLLM2_PROJECTIONS = 30 * 7
 MAX_MEAN_KL = 0.003
 
 
@@ -86,23 +88,28 @@ class Gemms:
     """Stands in for the reference's GEMMs, with inputs and results in bf16 as on a GPU."""
 
     def __init__(self, monkeypatch):
-        self.mode, self._factors = "bf16", {}
+        self.mode, self.factors = "bf16", {}
 
         def linear(_, hidden, matrix):
             return [to_bf16(self._multiply(hidden.normed, weight)) for weight in matrix]
+
+        def swiglu(ops, hidden, matrix):
+            gate, up = linear(ops, hidden, matrix)
+            return silu(gate) * up
 
         def add(_, hidden, rows, matrix, norm):
             return hidden.of(hidden.residual + self._multiply(rows, matrix[0]), norm)
 
         monkeypatch.setattr(ReferenceOps, "linear", linear)
+        monkeypatch.setattr(ReferenceOps, "swiglu", swiglu)
         monkeypatch.setattr(ReferenceOps, "add_linear", add)
 
     def _multiply(self, rows, weight):
         rows = to_bf16(rows)
         if self.mode == "observe":
-            self._factors[weight] = smoothing_factors(rows)
+            self.factors[weight] = smoothing_factors(rows)
         if self.mode == "int8":
-            return int8_product(rows, weight.values, self._factors[weight])
+            return int8_product(rows, weight.values, self.factors[weight])
         return rows @ to_bf16(weight.values).T
 
 
@@ -116,6 +123,7 @@ def test_the_model_keeps_the_predictions_of_smollm2(tmp_path, monkeypatch):
         with REFERENCE.runtime(artifact, max_context=WINDOW) as runtime:
             for gemms.mode, tokens in (("observe", sample), ("bf16", ids), ("int8", ids)):
                 logits[gemms.mode] = runtime.logits(tokens)
+    assert len(gemms.factors) == SMOLLM2_PROJECTIONS
     mean = divergences(logits["bf16"], logits["int8"]).mean()
     print(f"{WINDOW} tokens: mean KL divergence {mean:.5f}")
     assert mean <= MAX_MEAN_KL
