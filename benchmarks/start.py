@@ -24,7 +24,6 @@ from benchmarks.tables import sources, table
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.memory import GIB
-from ninfer_cli.gpu.driver import describe_card, find_handle, open_driver
 
 FLAGS = ("--prompt", "Hello", "--no-thinking", "--max-new", "1")
 CACHE_VARIABLES = ("NINFER_KERNEL_CACHE", "NINFER_DEVICE_PROFILES", "NINFER_KERNEL_WAIT")
@@ -101,7 +100,7 @@ def measure_first_start(harness: Harness) -> Document:
     hosts = ((cores[:MANY_CORES], False), (cores[-FEW_CORES:], True))
     return {
         "commands": [f"ninfer serve {FIRST_SOURCE.format(model)}" for model in FIRST_MODELS],
-        "processor": _card_name(),
+        "processor": harness.card_name(),
         "starts": [first_start(harness, model, *host) for model in FIRST_MODELS for host in hosts],
     }
 
@@ -135,12 +134,6 @@ def first_start_table(results: Results) -> list[str]:
     ]
     figures = table(["No kernel cache and no profile", "Ready", "First token served"], rows)
     return [figures, "A busy core is shared with a process that spins.", *sources(results, "first-start")]
-
-
-def _card_name() -> str:
-    """This makes no CUDA context, which would hold memory through later sections."""
-    driver = open_driver()
-    return describe_card(driver, find_handle(driver, 0)).name
 
 
 def _with_empty_caches(harness: Harness) -> dict[str, str]:

@@ -65,7 +65,7 @@ def test_the_work_of_the_27b_matches_its_published_tensors():
     assert (work.state_bytes, work.kv_bytes) == (150_994_944, 65_536)
     # The limits of a card that reads 3,240 GB/s and computes 700 TFLOP/s.
     assert [round(3240e9 / work.step_bytes(1, depth)) for depth in (0, 32_768)] == [202, 178]
-    assert 32 * 3240e9 / work.step_bytes(32, 0) == pytest.approx(4080, rel=0.01)
+    assert work.step_bytes(32, 0) == pytest.approx(15.74e9 + 32 * 0.151e9 * 7 / 6, rel=0.01)
     assert 700e12 / work.prompt_flops == pytest.approx(14_300, rel=0.01)
 
 
@@ -191,7 +191,7 @@ def test_a_moe_counts_only_the_experts_that_a_step_reads():
     assert alone == pytest.approx(2_522_379_264 - small_parameters, abs=1)
     random = np.random.default_rng(0)
     distinct = np.mean([len(np.unique(random.random((8, 256)).argsort()[:, :8])) for _ in range(300)])
-    more = work.step_bytes(8, 0) - 16 * work.state_bytes - alone
+    more = work.step_bytes(8, 0) - 8 * 7 / 6 * work.state_bytes - alone
     assert more == pytest.approx(routed * (distinct - 8) / 256, rel=0.01)
     mixers = 30 * (12_288 + 64 + 4096) + 10 * (9216 + 4096)
     assert work.prompt_flops == 2 * 2048 * (mixers + 40 * (257 + 9 * 3 * 512))

@@ -13,6 +13,7 @@ from ninfer_cli.artifact.quant.formats import Format
 from ninfer_cli.model import build_model
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
+from ninfer_cli.ops.cuda.runtime.deferral import MIN_SPANS, PERIOD
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Epilogue, Layer, Moe, Role
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.backend import ReferenceBackend
@@ -49,12 +50,15 @@ class Work:
     experts: tuple[ExpertWork, ...] = ()
     windows: tuple[tuple[int, int], ...] = ()
     """Each sliding layer's window, and its KV of one token, which `kv_bytes` leaves out."""
+    defers_state: bool = False
+    """Whether a batch writes the state at only some of its steps."""
 
     def step_bytes(self, batch: int, depth: float) -> float:
         """A decode step reads the weights once; each sequence reads its KV, and reads and writes its state."""
         weights = self.weight_bytes + sum(layer.bytes_read(batch) for layer in self.experts)
         kv = depth * self.kv_bytes + sum(min(depth, window) * size for window, size in self.windows)
-        return weights + batch * (2 * self.state_bytes + kv)
+        writes = 1 / PERIOD if self.defers_state and batch >= MIN_SPANS else 1
+        return weights + batch * ((1 + writes) * self.state_bytes + kv)
 
 
 def count_work(artifact: Artifact, kv_dtype: str = "bf16", state_fp16: bool = False) -> Work:
@@ -69,6 +73,7 @@ def count_work(artifact: Artifact, kv_dtype: str = "bf16", state_fp16: bool = Fa
         prompt_flops=2 * (_values(body) + round(sum(layer.values * layer.share for layer in counter.experts))),
         experts=tuple(counter.experts),
         windows=tuple((each.window, _token_bytes(each, kv_dtype)) for each in counter.attentions if each.window),
+        defers_state=not state_fp16,
     )
 
 
