@@ -163,7 +163,6 @@ def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, smal
     monkeypatch.setattr(start, "FIRST_MODELS", {small_model: "Small"})
     monkeypatch.setattr(start, "FIRST_SOURCE", "{}")
     monkeypatch.setattr(start, "FEW_CORES", 1)
-    monkeypatch.setattr(start, "_card_name", lambda: "A card")
     code, blocks = benchmarks("--llama-bench", "llama-bench", "--gguf", "27b.gguf", "--smollm2", small_model)
     assert (code, list(blocks)) == (0, [*TABLES, *PLOTS])
     assert not [name for name, text in blocks.items() if text in ("old", NOT_MEASURED)]
