@@ -20,7 +20,7 @@ from tests.ops.cuda.support.devices import H100, DryDevice
 OURS = [word for name in FILES for word in ("--kernel-name", f"kne={name}")]
 REAL = tuple(name for name in WORKLOADS if name.startswith("real-"))
 """In parts that run side by side, as nearly all their time goes into compiling."""
-TINY = ("tiny", "tiny-integers", "tiny-drafters", "tiny-experts", "tiny-offload", "tiny-families")
+TINY = ("tiny", "tiny-split-k", "tiny-integers", "tiny-drafters", "tiny-experts", "tiny-offload", "tiny-families")
 """In parts, as racecheck is slow."""
 RUNS = [
     *product(["memcheck"], REAL),

@@ -151,7 +151,9 @@ def read_out(runtime, ids):
 
 
 _TINY = {**CONFIGS["qwen35"], "vocab_size": 512, "intermediate_size": 8192}
-"""Its MLP is just wide enough for wgmma, and for blocks to split the columns."""
+"""Its MLP is just wide enough for wgmma."""
+_SPLIT_K = {**CONFIGS["llama"], "hidden_size": 576, "intermediate_size": 8192, "num_hidden_layers": 1}
+"""Its down matrix has too many rows for the configs of small matrices, and enough columns for split-K."""
 
 _W8A8 = {"prefill_a8": True, "gdn_state_fp16": True}
 _INTEGERS = {"mlp_a8_decode": True, "prefill_a8": True}
@@ -189,6 +191,7 @@ WORKLOADS = {
     "tiny-families": Workload(_TINY, (), drafters=(), others=_TINY_FAMILIES, **_SMALL),
     "tiny": Workload(_TINY, drafters=(), **_SMALL),
     "tiny-integers": Workload(_TINY, (), drafters=(), others=((_TINY, "groupwise-int", _INTEGERS),), **_SMALL),
+    "tiny-split-k": Workload(_TINY, (), drafters=(), others=((_SPLIT_K, "q4", {}),), **_SMALL),
     "tiny-drafters": Workload({**_TINY, "intermediate_size": 128}, (), **_SMALL),
     "tiny-experts": Workload(
         _TINY, (), drafters=(), others=((MOE_CONFIG, "groupwise-int", {"kv_dtype": "rk4v4", **_SEEING}),), **_SMALL

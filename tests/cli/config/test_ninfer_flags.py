@@ -19,6 +19,7 @@ from ninfer_cli.cli.app import dispatch
 from ninfer_cli.cli.commands import serve_process
 from ninfer_cli.cli.config.profiles import profiles_of
 from ninfer_cli.engine.options import VisionOptions
+from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.server.server import Server
 from tests.support.waiting import PATIENCE_SECONDS
 
@@ -94,10 +95,11 @@ def serve(monkeypatch):
     """Runs `ninfer-serve` in this process until it has answered one chat, and checks that answer."""
     monkeypatch.setattr(gc, "freeze", lambda: None)
     monkeypatch.setattr(sys, "setswitchinterval", lambda seconds: None)
-    run_until_stopped = Server.run_until_stopped
+    run_until_stopped, close = Server.run_until_stopped, Runtime.close
 
     def serve(line, *, image, drafts):
-        answers = []
+        answers, specs = [], []
+        monkeypatch.setattr(Runtime, "close", lambda runtime: (specs.append(runtime.spec), close(runtime)))
 
         def ask(server):
             try:
@@ -126,7 +128,11 @@ def serve(monkeypatch):
         usage, timings = (response.json()[key] for key in ("usage", "timings"))
         assert usage["completion_tokens"] == TOKENS
         assert (usage["prompt_tokens"] > 64) == image
-        assert (timings.get("draft_n", 0) > 0) == drafts
+        spec = specs[-1]
+        if spec and spec.adaptive:  # A random drafter rests.
+            assert drafts
+        else:
+            assert (timings.get("draft_n", 0) > 0) == drafts
 
     return serve
 

@@ -57,7 +57,8 @@ class ReachedError(Exception):
 
 def test_every_field_is_listed_here():
     names = {field.name for group in (RuntimeOptions, DevicePlacement, Numerics) for field in fields(group)}
-    assert names - GROUPS - SERVER_ONLY - {"spare_slots"} == {*OPTIONS, "device_profile_path"} == set(engine.OPTIONS)
+    no_flags = {"spare_slots", "kernel_wait"}
+    assert names - GROUPS - SERVER_ONLY - no_flags == {*OPTIONS, "device_profile_path"} == set(engine.OPTIONS)
 
 
 @pytest.mark.parametrize("command", LACKING)
