@@ -29,6 +29,8 @@ MAX_WIDE_SPLITS = 64
 """As in `kernels/attention/split_kv.cuh`."""
 COLUMN_WARPS = 4
 PREFILL_WARPS = 8
+SPILLING_TIERS = (100,)
+"""On these, as on those without bf16, half as many warps to a row run out of registers."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class WideConfig:
 def wide_config(card: Card, geometry: AttentionShape, rotated: int, decode: bool) -> WideConfig:
     """Return the largest tiles that leave a pipeline three stages, or else the deepest pipeline of small ones."""
     # Fewer warps to a row read a tile for more rows at once, which takes nearly all registers.
-    warps = gcd(COLUMN_WARPS if decode or not card.has_bf16 else COLUMN_WARPS // 2, geometry.head_size // MMA_M)
+    spills = not card.has_bf16 or card.tier in SPILLING_TIERS
+    warps = gcd(COLUMN_WARPS if decode or spills else COLUMN_WARPS // 2, geometry.head_size // MMA_M)
     block_m = MMA_M * (1 if decode else PREFILL_WARPS // warps)
     sizes = [(32, MAX_STAGES), (32, 3)] * (card.tier != VOLTA) + [(16, stages) for stages in range(MAX_STAGES, 0, -1)]
     configs = (WideConfig(block_m, warps, block_n, stages, rotated) for block_n, stages in sizes)

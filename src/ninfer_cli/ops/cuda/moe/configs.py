@@ -37,6 +37,8 @@ WGMMA_TILES = {
     64: [WgmmaTile(64, stage_tiles=2), WgmmaTile(64, stage_tiles=1)],
     128: [WgmmaTile(128, stage_tiles=2), WgmmaTile(128, stage_tiles=1)],
 }
+SPILLING_TIERS, MAX_BIASED_THREADS = (80,), 384
+"""On these tiers, the largest groups with biases run out of registers if an SM has more threads."""
 MAX_SHARED_BUCKET = 512
 """Beyond this, `gemm/grouped.cu` leaves the shared expert to the dense GEMMs, which are faster there."""
 
@@ -99,6 +101,8 @@ class MoeOperation:
         one_strip = card.tier == VOLTA or is_register_heavy(self.up) or is_register_heavy(self.down)
         own = {(HOPPER, GROUP_SIZES[0]): [HOPPER_SMALL_TILE], (TURING, GROUP_SIZES[-1]): [TURING_LARGE_TILE]}
         tiles = own.get((card.tier, pairs), []) + TILES
+        if self.biased and pairs == GROUP_SIZES[-1] and card.tier in SPILLING_TIERS:
+            tiles = [tile for tile in tiles if tile.threads * tile.blocks_per_sm <= MAX_BIASED_THREADS]
         found = {}
         for config in (base._replace(tile_m=pairs) for base in tiles if base.warp_strips == 1 or not one_strip):
             up, down = (mma_gemm(card, each, config) for each in self._projections(with_shared))
