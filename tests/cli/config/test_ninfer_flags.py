@@ -138,7 +138,7 @@ def serve(monkeypatch):
 
 
 def has_drafter(line):
-    return bool(re.search("--spec (?!none)", line))
+    return "--spec none" not in line
 
 
 @pytest.mark.slow

@@ -192,6 +192,7 @@ def test_bytes_in_a_page(kv_dtype, token_bytes):
 def test_the_table_of_roots_is_in_the_compiled_kernel():
     """The emulator cannot show this: NVRTC drops some initialisers without a word."""
     shape = attention_configs.AttentionShape(1, 1, 64, "rk2v4-e8")
-    kernel = launcher._prepare_kernel(shape, 64, by_index=False, biased=False, normed=False, warp_heads=1, first_head=0)
+    plain = {"by_index": False, "biased": False, "normed": False, "values_normed": False}
+    kernel = launcher._prepare_kernel(shape, 64, **plain, warp_heads=1, first_head=0)
     nibbles = ((4 * ROOTS + 8) @ 16 ** np.arange(8)).astype(np.uint32)
     assert nibbles.tobytes() in compile_kernel(kernel, 90).cubin
