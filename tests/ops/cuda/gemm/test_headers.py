@@ -11,7 +11,7 @@ from tests.ops.cuda.support.layer import Layer, matrices
 pytestmark = pytest.mark.slow
 
 EXACT = FORMATS["gguf_iq4_xs"]
-COLUMNS, ROWS, TOKENS = 7 * 256, 80, 24
+COLUMNS, ROWS, TOKENS = 7 * 256, 192, 16
 
 
 def check(device, monkeypatch, plan):
@@ -21,7 +21,7 @@ def check(device, monkeypatch, plan):
 
 @pytest.mark.parametrize(("warps_k", "warp_tiles", "split_k"), [(1, 1, 3), (1, 2, 3), (4, 2, 1)])
 def test_mma(hardware, monkeypatch, warps_k, warp_tiles, split_k):
-    config = TileConfig(2, warps_k, 2, warp_tiles, 1, TOKENS, split_k)
+    config = TileConfig(2, warps_k, 1, warp_tiles, 1, TOKENS, split_k)
     check(hardware.open(), monkeypatch, lambda card, shape: plan_mma(card, shape, config))
 
 
