@@ -4,13 +4,13 @@
 #include "arch/ptx/tma.cuh"
 
 // Arrives at the barrier, and copies the TILES tiles of a strip from `first`, a multiple of TILES, as a `TileRange`.
-// Only `tiles` of them need exist. One thread calls this.
+// One thread calls this.
 template <class Format, int TILES>
-__device__ inline void tma_load_tiles(Mbarrier& barrier, u8* target, const u8* strip, u32 first, int tiles = TILES) {
+__device__ inline void tma_load_tiles(Mbarrier& barrier, u8* target, const u8* strip, u32 first) {
   using Range = TileRange<Format>;
-  barrier.arrive_expect_tx(Range::bytes(tiles));
+  barrier.arrive_expect_tx(Range::bytes(TILES));
   if constexpr (TILES % Range::UNIT == 0) {
-    barrier.tma_load(target, strip + Range::bytes(first), Range::bytes(tiles));
+    barrier.tma_load(target, strip + Range::bytes(first), Range::bytes(TILES));
   } else {
     static_assert(Range::UNIT % TILES == 0);
     barrier.tma_load(target, strip + Range::header_at(first), Format::HEADER_BYTES);

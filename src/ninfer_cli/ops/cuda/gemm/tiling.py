@@ -188,10 +188,8 @@ def plan_mma(card: Card, shape: MatrixShape, config: TileConfig, int8: bool = Fa
     shared_bytes = largest + scales_bytes
     fitting = min(all_shared // (shared_bytes + BLOCK_OVERHEAD_BYTES), TIERS[card.tier].threads // config.threads)
     blocks_per_sm = min(config.blocks_per_sm, fitting)
-    wave, compute_bound = (
-        blocks_per_sm * card.sm_count,
-        tokens <= COMPUTE_BOUND_TILE_M and is_compute_bound(card, shape),
-    )
+    wave = blocks_per_sm * card.sm_count
+    compute_bound = tokens <= COMPUTE_BOUND_TILE_M and is_compute_bound(card, shape)
     return MmaPlan(config, shape, tuple(pipelines), blocks_n, shared_bytes, wave, card.pdl, compute_bound)
 
 
