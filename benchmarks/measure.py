@@ -9,6 +9,7 @@ from pathlib import Path
 from time import perf_counter
 
 from benchmarks.agents import measure_agents
+from benchmarks.baseline import PROMPT_TOKENS
 from benchmarks.batch_file import measure_batch_file
 from benchmarks.harness import MODEL, MOE_MODEL, NINFER, Document, Harness
 from benchmarks.llama_cpp import measure_llama_cpp
@@ -20,7 +21,7 @@ from benchmarks.swap import measure_swap
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 
-PROMPT_TOKENS, LONG_DEPTH, BATCH_DEPTH = 8192, 32_768, 512
+LONG_DEPTH, BATCH_DEPTH = 32_768, 512
 BATCHES = f"--prompt-tokens 0 --batch 8,32 --depth {BATCH_DEPTH} --new-tokens 43"
 ONLY_DECODE = "--prompt-tokens 0 --prefill-chunk 1 --device-profile off"
 """A chunk of one token compiles no kernel that a decode step does not use."""
