@@ -19,7 +19,10 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.evaluate.serving.client import ServerClient, StreamedAnswer
 from ninfer_cli.evaluate.serving.trace import joint_rate
 
-FLAGS = "--spec none --max-concurrency 8 --max-context 1024 --prefill-chunk 16 --host-cache-mib 0 --device-profile off"
+FLAGS = (
+    "--spec none --max-concurrency 8 --max-context 1024 --kv-capacity 8192 --prefill-chunk 16 --host-cache-mib 0 "
+    "--device-profile off"
+)
 """A small chunk and no profile leave few kernels to compile."""
 WARM_UP_TOKENS, NEW_TOKENS = 48, 192
 TIMEOUT_SECONDS = 600
