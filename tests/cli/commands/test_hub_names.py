@@ -21,9 +21,10 @@ from ninfer_cli.artifact.gguf.header import EndedError, parse_header
 from ninfer_cli.artifact.hub.catalogue import Converted, Published, content_sha256
 from ninfer_cli.artifact.hub.download import Repository
 from ninfer_cli.artifact.hub.inventory import holdings
-from ninfer_cli.artifact.hub.resolve import Needs, resolve
+from ninfer_cli.artifact.hub.resolve import Needs, find, resolve
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.progress import silent
 from tests.artifact.gguf.models import write_gguf
 from tests.gpu.machine import remove_driver
 from tests.support.checkpoints import LLAMA, write_checkpoint
@@ -232,6 +233,33 @@ def test_pull_brings_the_sidecars_and_later_their_new_versions(ninfer, hub, with
     ninfer.succeeds("pull", REPOSITORY)
     assert fetched(hub) == ["mmproj-BF16.gguf"]
     assert [path.name for path in folder.glob("mmproj*")] == ["mmproj-BF16.gguf"]
+
+
+@pytest.mark.parametrize("name", ["mmproj-F16.gguf", "mmproj-BF16.gguf"])
+@pytest.mark.parametrize("then", ["pull", "rm"])
+def test_a_sidecar_stays_until_its_successor_is_whole(ninfer, hub, with_sidecars, name, then):
+    def sidecars():
+        return [data for file, data in sorted(contents(folder).items()) if file.startswith("m") and file.endswith("f")]
+
+    folder = Path(ninfer.succeeds("pull", Q4).strip()).parent
+    hub.commit, hub.faults = "ab" * 20, [("cut", 3), 404]
+    hub.files |= {name: b"better tower", "mtp-tiny-Q8_0.gguf": b"better drafter"}
+    assert "HTTP 404" in last_error(ninfer, "pull", Q4)
+    assert sidecars() == [b"tower", b"drafter"]
+    hub.requests = []
+    assert (resolve(Q4, needs=Needs(("mmproj", "mtp"))).parent, hub.requests) == (folder, [])
+    ninfer.succeeds(then, Q4)
+    assert (sidecars() == [b"better tower", b"better drafter"]) if then == "pull" else not folder.exists()
+
+
+def test_fetching_one_sidecar_leaves_an_outdated_other_for_pull(ninfer, hub, with_sidecars):
+    drafter = resolve(Q4, needs=Needs(("mtp",))).with_name("mtp-tiny-Q4_K_M.gguf")
+    hub.commit, hub.files["mtp-tiny-Q8_0.gguf"] = "ab" * 20, b"better drafter"
+    find(Q4, newest=True).fetch(["mmproj"], silent)
+    assert drafter.read_bytes() == b"drafter"
+    del hub.files["mmproj-F16.gguf"], hub.files["mmproj-F32.gguf"]
+    ninfer.succeeds("pull", Q4)
+    assert (drafter.read_bytes(), list(drafter.parent.glob("mmproj*"))) == (b"better drafter", [])
 
 
 @pytest.mark.slow

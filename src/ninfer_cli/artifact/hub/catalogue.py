@@ -136,7 +136,7 @@ class ListedModel:
 
     def own_files(self) -> list[Path]:
         """List what ninfer put on the disk for it. Users keep files of their own in this folder, under these names."""
-        files = unfinished_files(self.path) + [self.path] * self._has_receipt()
+        files = unfinished_files(self.path.parent, self.path.name) + [self.path] * self._has_receipt()
         if isinstance(self.entry, Converted) and not self.is_here():
             files += staged_files(self.repository, self.entry.revision)
         return files

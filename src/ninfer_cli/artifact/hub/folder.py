@@ -38,10 +38,10 @@ def partial_path(path: Path, version: str) -> Path:
     return path.with_name(f"{path.name}.{version[:12]}.partial")
 
 
-def unfinished_files(path: Path) -> list[Path]:
-    """List what interrupted downloads and killed conversions of a file have left."""
-    name, digit = glob.escape(path.name), "[0-9a-f]"
-    return sorted([*path.parent.glob(f"{name}.{digit * 12}.partial"), *path.parent.glob(f".{name}.{digit * 8}.tmp")])
+def unfinished_files(folder: Path, name: str | None = None) -> list[Path]:
+    """List what interrupted downloads and killed conversions have left in a folder: of one file, or of any."""
+    stem, digit = "*" if name is None else glob.escape(name), "[0-9a-f]"
+    return sorted([*folder.glob(f"{stem}.{digit * 12}.partial"), *folder.glob(f".{stem}.{digit * 8}.tmp")])
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -65,7 +65,7 @@ class KeptModel:
         """Say where each file goes that is kept as it is. A checkpoint has none."""
         parts = {} if self.quant.recipe else {self.folder / file.base_name: file for file in self.quant.files}
         beside = {kind: file for kind, file in self.quant.sidecars.items() if kind in sidecars}
-        return parts | {self.folder / self.quant.sidecar_name(kind): file for kind, file in beside.items()}
+        return parts | {self._sidecar_path(kind): file for kind, file in beside.items()}
 
     def is_here(self, sidecars: Sequence[str] = ()) -> bool:
         return all(map(os.path.isfile, (self.path, *self.places(sidecars))))
@@ -81,17 +81,24 @@ class KeptModel:
         return sum(file.size for file in files if not cached_file(self.repository, file))
 
     def fetch(self, sidecars: Sequence[str], progress: Progress, *, force: bool = False) -> Path:
-        """Bring what is missing, or with `force` everything. Versions that this one supersedes are then removed."""
+        """Bring what is missing, or with `force` everything. What it supersedes is removed only afterwards."""
         from ninfer_cli.artifact.hub.sources import bring
 
         with exclusive(self.folder):
-            self._record()
+            outdated = self._outdated_sidecars()
+            self._record(outdated)
             try:
                 if self.quant.recipe and (force or not self.is_here()):
                     self._convert(self.quant.recipe, progress)
-                for path, file in self.places(sidecars).items():
+                for path, file in self.places([kind for kind in sidecars if kind not in outdated]).items():
                     if force or not os.path.isfile(path):
                         bring(self.name.source, file, path, progress)
+                for kind in filter(outdated.__contains__, sidecars):
+                    if kind in self.quant.sidecars:
+                        bring(self.name.source, self.quant.sidecars[kind], self._sidecar_path(kind), progress)
+                    if (earlier := outdated.pop(kind)._sidecar_path(kind)) not in self.places():
+                        earlier.unlink(missing_ok=True)
+                    self._record(outdated)
             except NinferError:
                 if all(path.suffix in (".json", ".jinja") for path in self.own_files()):  # No weights have come.
                     self._forget()
@@ -119,8 +126,8 @@ class KeptModel:
 
     def own_files(self) -> list[Path]:
         """List what ninfer put on the disk for this model, unfinished downloads and links included."""
-        whole = list(dict.fromkeys((self.path, *self.places())))
-        files = [*filter(os.path.lexists, whole), *(file for path in whole for file in unfinished_files(path))]
+        whole = dict.fromkeys((self.path, *self.places()))
+        files = [*filter(os.path.lexists, whole), *unfinished_files(self.folder)]
         if self.quant.recipe and self.repository and not self.is_here():
             files += staged_files(self.repository, self.quant.files[0].commit)
         return files
@@ -137,16 +144,26 @@ class KeptModel:
         with suppress(OSError):
             self.folder.rmdir()
 
-    def _record(self) -> None:
-        """Write the record before any file, so that `rm` knows of an unfinished download."""
-        if before := _read(self.folder):
-            now = {path: (file.size, file.etag) for path, file in self.places().items()}
-            for path, file in before.places().items():
-                if now.get(path) != (file.size, file.etag):  # The repository has replaced this sidecar.
-                    path.unlink(missing_ok=True)
+    def _sidecar_path(self, kind: str) -> Path:
+        return self.folder / self.quant.sidecar_name(kind)
+
+    def _outdated_sidecars(self) -> dict[str, "KeptModel"]:
+        """Find the sidecars here that the repository has replaced or dropped, each with the model that it came with."""
+        if (before := _read(self.folder)) is None:
+            return {}
+        now = {path: (file.size, file.etag) for path, file in self.places().items()}
+        return {
+            kind: before
+            for kind, file in before.quant.sidecars.items()
+            if os.path.lexists(path := before._sidecar_path(kind)) and now.get(path) != (file.size, file.etag)
+        }
+
+    def _record(self, outdated: Mapping[str, "KeptModel"]) -> None:
+        """Write the record before any file, so that `rm` knows of an unfinished download. It keeps the `outdated`."""
+        sidecars = self.quant.sidecars | {kind: before.quant.sidecars[kind] for kind, before in outdated.items()}
         record = {"schema_version": SCHEMA_VERSION, "source": self.name.source, "revision": self.name.revision}
         with replacing(self.folder / RECORD) as out:
-            out.write(json.dumps(record | asdict(self.quant), indent=2).encode())
+            out.write(json.dumps(record | asdict(replace(self.quant, sidecars=sidecars)), indent=2).encode())
 
     def _convert(self, recipe: str, progress: Progress) -> None:
         from ninfer_cli.artifact.convert.recipes import RECIPES
