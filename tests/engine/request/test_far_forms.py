@@ -93,6 +93,21 @@ def test_whatever_is_sampled_a_forced_call_fits(model, schema, seed):
     jsonschema.validate(arguments, schema)
 
 
+@pytest.mark.parametrize("spelling", ["nullable", "type list"])
+@pytest.mark.parametrize("nulls", [False, True])
+def test_a_strict_tool_takes_null_where_its_schema_does(model, spelling, nulls):
+    def or_null(kind, **more):
+        return more | ({"type": kind, "nullable": True} if spelling == "nullable" else {"type": [kind, "null"]})
+
+    members = {"s": or_null("string"), "n": or_null("integer"), "e": or_null("string", enum=["a", None])}
+    members |= {"o": or_null("object", properties={"k": or_null("boolean")}), "l": or_null("array", items={})}
+    members |= {"never": or_null("string", enum=["a"]), "nullable": {"type": "integer", "nullable": False}}
+    values = {"s": "b", "n": 1, "e": "a", "o": {"k": None}, "l": [1]}
+    calls = [("f", (dict.fromkeys(values) if nulls else values) | {"never": "a", "nullable": 2})]
+    tools = [tool("f", or_null("object", properties=members, required=list(members)), strict=True)]
+    assert model.turn(model.prepare(tools, thinking=False, max_new=400), calls=calls).calls == calls
+
+
 def test_whatever_is_sampled_a_strict_call_fits(model):
     request = model.prepare([tool("fill", SCHEMA, strict=True)], thinking=False, max_new=300)
     start = written(model.form, request.prompt.text, calls=[("fill", {"size": 1})]).partition("size")[0]

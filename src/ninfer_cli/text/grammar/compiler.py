@@ -9,7 +9,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.text.grammar.constraints import Constraints
 from ninfer_cli.text.grammar.lark import write_given_after_reasoning, write_given_grammar, write_grammar
 from ninfer_cli.text.grammar.matcher import SCHEMA, GrammarMatcher, allows, failure
-from ninfer_cli.text.grammar.normalise import answer_schema, without_inert_keywords
+from ninfer_cli.text.grammar.normalise import answer_schema, arguments_schema, without_inert_keywords
 from ninfer_cli.text.grammar.notations.grammar import Grammar
 from ninfer_cli.text.grammar.pool import MaskPool
 from ninfer_cli.text.grammar.schemas import GrammarError
@@ -111,8 +111,7 @@ def _enforceable(constraints: Constraints) -> Constraints:
     """Return the same constraints, with schemas in the form that llguidance takes."""
     schema = None if constraints.schema is None else without_inert_keywords(answer_schema(constraints.schema))
     tools = {
-        name: replace(tool, parameters=without_inert_keywords(tool.parameters))
-        for name, tool in constraints.tools.items()
+        name: replace(tool, parameters=arguments_schema(tool.parameters)) for name, tool in constraints.tools.items()
     }
     return replace(constraints, schema=schema, tools=tools)
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ninfer_cli.text.grammar.schemas import ANNOTATIONS, GrammarError, Schema
+from ninfer_cli.text.grammar.schemas import ANNOTATIONS, GrammarError, Schema, type_names
 
 ENFORCED_FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 """Any other format is an annotation, as JSON Schema says of those that a validator does not know."""
@@ -49,9 +49,18 @@ def answer_schema(document: Schema) -> Schema:
 
 
 def without_inert_keywords(schema: Schema) -> Schema:
-    """Drop the keywords that rule out no value, which llguidance would refuse by name, and clamp to `MAX_BOUND`."""
+    """Drop the keywords that rule out no value, which llguidance would refuse by name.
+
+    Bounds are clamped to `MAX_BOUND`, and OpenAPI's `nullable` becomes the type null.
+    """
     cleaned: Schema = _clean(schema, renumber="/anyOf/" not in json.dumps(schema))
     return cleaned
+
+
+def arguments_schema(parameters: Schema) -> Schema:
+    """A tool's schema without inert keywords. A call's arguments are an object, whatever other types it lists."""
+    schema = without_inert_keywords(parameters)
+    return schema | {"type": "object"} if "object" in type_names(schema) else schema
 
 
 def _clean(value: Any, renumber: bool) -> Any:
@@ -70,6 +79,8 @@ def _clean(value: Any, renumber: bool) -> Any:
             schema[key] = min(member, MAX_BOUND)
         elif member is not None or key == "const":  # Serialisers write null for a keyword that is not set.
             schema[key] = _clean(member, renumber) if key in _HOLD_SCHEMAS else member
+    if schema.pop("nullable", None) is True and (types := type_names(schema)):
+        schema["type"] = list(dict.fromkeys([*types, "null"]))
     if renumber and isinstance(choices := schema.get("anyOf"), list):  # zod spells `undefined` as {"not": {}}.
         schema["anyOf"] = [one for one in choices if one != {"not": {}}] or choices
     return {key: member for key, member in schema.items() if not _is_inert(key, member, schema)}

@@ -97,7 +97,7 @@ def _merged(known: Schema, more: Schema) -> Schema:
     merged = known | more
     for key in known.keys() & more.keys() - ANNOTATIONS:
         if key == "type":
-            merged[key] = [name for name in _types(more) if name in _types(known)] or more[key]
+            merged[key] = [name for name in type_names(more) if name in type_names(known)] or more[key]
         elif known[key] != more[key]:
             merged[INEXACT] = []
     if properties(known) and "properties" in more:
@@ -105,14 +105,14 @@ def _merged(known: Schema, more: Schema) -> Schema:
     return merged
 
 
-def _types(schema: Schema) -> list[str]:
+def type_names(schema: Schema) -> list[str]:
     given = schema.get("type")
     names = [given] if isinstance(given, str) else [name for name in _list(given) if isinstance(name, str)]
     return [*names, "null"] if names and schema.get("nullable") is True else names
 
 
 def _typed(schema: Schema) -> list[Schema]:
-    types = _types(schema)
+    types = type_names(schema)
     rest = {key: value for key, value in schema.items() if key not in ("enum", "nullable")}
     if "const" in schema or _list(schema.get("enum")):
         members = [schema["const"]] if "const" in schema else _list(schema["enum"])
