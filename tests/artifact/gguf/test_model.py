@@ -130,12 +130,13 @@ def test_the_tokenizer_is_that_of_the_checkpoint(tmp_path):
 
 def test_the_files_sampling_is_the_default(ninfer, tmp_path):
     stated = {"general.sampling.temp": 0.6, "general.sampling.top_p": 0.9, "general.sampling.top_k": 7}
-    path = write_gguf(tmp_path / "a.gguf", "llama", stated)
+    path = write_gguf(tmp_path / "a.gguf", "llama", stated | {"tokenizer.ggml.suppress_tokens": [9, 5]})
     ninfer.succeeds("convert", path)
     for file in (path, tmp_path / "a.ninfer"):
         with Artifact.open(file) as artifact:
             sampling = Frontend.of(artifact, None, RuntimeOptions()).prepare_raw(["a"], Settings()).sampling
         assert (sampling.temperature, sampling.top_p, sampling.top_k) == (0.6, 0.9, 7)
+        assert [token_id for token_id, bias in sampling.biases if bias < -100] == [9, 5]
 
 
 def test_sentencepiece_joins_the_best_score_first(tmp_path):

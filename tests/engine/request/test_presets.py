@@ -1,13 +1,19 @@
 """Where default sampling comes from, and when its penalties apply."""
 
+import json
+
 import pytest
 
+from ninfer_cli.artifact.synthetic.text import text_resources
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.request.frontend import Frontend
+from ninfer_cli.engine.request.reply import Reply
 from ninfer_cli.engine.request.settings import Settings
+from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.model.families.qwen35 import QWEN35_PRESETS
 from ninfer_cli.model.presets import GENERAL_PRESETS
-from ninfer_cli.ops.batch import Sampling
+from ninfer_cli.ops.batch import MAX_BIASES, Sampling
+from ninfer_cli.ops.reference.backend import ReferenceBackend
 from ninfer_cli.text.prompt.messages import from_prompt
 from tests.support.random_models import random_artifact
 from tests.support.tiny_model import tiny_model
@@ -66,3 +72,35 @@ def test_qwens_own_file_speaks_of_thinking_and_an_edited_one_of_both():
     stock, edited = (frontend(temperature=temperature, top_k=20, top_p=0.95) for temperature in (0.6, 0.3))
     assert (chat(stock).temperature, chat(stock, thinking=False)) == (0.6, QWEN_ANSWERING)
     assert [chat(edited, thinking=thinking).temperature for thinking in (True, False)] == [0.3, 0.3]
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_suppressed_token_is_never_sampled_even_if_it_is_favoured(raw):
+    def sampled(frontend, **more):
+        settings = Settings(greedy=True, max_new=4, **more)
+        request = frontend.prepare_raw(["Hi"], settings) if raw else frontend.prepare(from_prompt("Hi"), settings)
+        reply = Reply(runtime, request)
+        while reply.finish_reason is None:
+            for _, token_id in runtime.step():
+                reply.take(token_id)
+                yield token_id
+
+    options = RuntimeOptions(max_context=128)
+    runtime = Runtime(
+        random_artifact(CONFIG, "bf16"), options, frontend().tokenizer.tokenizer_size, make_backend=ReferenceBackend
+    )
+    usual = list(sampled(frontend()))
+    others = list(sampled(frontend(suppress_tokens=usual), logit_bias={usual[0]: 100}))
+    assert (len(others), set(others) & set(usual)) == (4, set())
+
+
+@pytest.mark.parametrize(("stated", "ids"), [(None, []), (7, []), ("7", []), ([7, 7, -1, 10**9, "8", True, [9]], [7])])
+def test_only_token_ids_are_suppressed(stated, ids):
+    assert [token_id for token_id, _ in chat(frontend(suppress_tokens=stated)).biases] == ids
+
+
+def test_suppressed_tokens_leave_room_for_a_requests_own_biases():
+    stated = json.dumps({"suppress_tokens": list(range(1100))}).encode()
+    large = Frontend((text_resources(1280) | {"generation_config.json": stated}).get)
+    biases = dict(chat(large, logit_bias={1200: 5}, min_tokens=1, stop_token_ids=[1201]).biases)
+    assert (biases[1200], len({*biases, *large.tokenizer.stop_ids, 1201})) == (5, MAX_BIASES)

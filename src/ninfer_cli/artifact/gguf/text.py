@@ -148,7 +148,9 @@ class Vocabulary:
     def _generation(self) -> dict[str, Any]:
         stated = [self._special[role] for role in ("eos", "eot", "eom") if role in self._special]
         ends = sorted({*stated, *(id for id in self._added if self._tokens[id] in _ENDS)})
-        return {"eos_token_id": ends, **self._sampling}
+        listed = self._own.get("suppress_tokens")
+        suppressed = [id for id in listed if type(id) is int] if isinstance(listed, list) else []
+        return {"eos_token_id": ends, **self._sampling} | ({"suppress_tokens": suppressed} if suppressed else {})
 
     def _tokenizer(self) -> dict[str, Any]:
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)

@@ -162,6 +162,7 @@ class Frontend:
         sampling = settings.sampling(preset, preset_penalties=preset_penalties)
         if offered and settings.tool_choice == "none":
             sampling = self._without_calls(sampling)
+        sampling = self._without_suppressed(sampling, settings)
         answer_sampling = None
         if (after := settings.after_thinking(sampling)) is not None:
             answer_sampling = replace(after.sampling(preset, preset_penalties=preset_penalties), biases=sampling.biases)
@@ -205,7 +206,9 @@ class Frontend:
         raw = Prompt("".join(texts), token_ids, in_reasoning=False, breakpoints=raw_breakpoints(token_ids))
         constraints = Constraints(settings.json_schema, grammar=settings.grammar)
         matcher = self._grammars.compile(constraints) if constraints.active else None
-        sampling = settings.sampling(self._presets.answering, preset_penalties=False)
+        sampling = self._without_suppressed(
+            settings.sampling(self._presets.answering, preset_penalties=False), settings
+        )
         return Request(raw, settings, sampling, self.tokenizer, matcher=matcher)
 
     def _needs_marker(self, settings: Settings) -> bool:
@@ -219,6 +222,15 @@ class Frontend:
         if len(opening) > 1 or len(sampling.biases) == MAX_BIASES:
             return sampling
         return replace(sampling, biases=tuple(({opening[0]: -float(MAX_BIAS)} | dict(sampling.biases)).items()))
+
+    def _without_suppressed(self, sampling: Sampling, settings: Settings) -> Sampling:
+        """Ban the model's suppressed tokens, as many as fit beside the request's own biases."""
+        biases = dict(sampling.biases)
+        held_off = len({*settings.stop_token_ids, *self.tokenizer.stop_ids}) if settings.min_tokens else 0
+        for token_id in self.tokenizer.suppressed_ids:
+            if token_id in biases or len(biases) + held_off < MAX_BIASES:
+                biases[token_id] = -float(MAX_BIAS)
+        return replace(sampling, biases=tuple(biases.items()))
 
     def _check_settings(self, settings: Settings) -> None:
         if self._only_embeds:

@@ -76,6 +76,7 @@ class Tokenizer:
         """Spellings by the names that templates use, such as `bos_token`."""
         self.generation_config = json_resource(resources, "generation_config.json")
         self.stop_ids = self._stop_ids()
+        self.suppressed_ids = self._suppressed_ids()
         self.start_id = self._start_id()
         """The BOS token, if the model expects it before a text. A chat template writes its own."""
 
@@ -97,6 +98,12 @@ class Tokenizer:
         turn_ends = (one for one, token in self.added_tokens.items() if token.content in self.syntax.turn_ends)
         # Harmony ends its reasoning with the token that ends other models' turns.
         return frozenset({*ids, eos, *turn_ends} - {None, self.token_id(self.syntax.think_close)})
+
+    def _suppressed_ids(self) -> tuple[int, ...]:
+        """The `suppress_tokens` of `generation_config.json`. What is no token's id is ignored, as in llama.cpp."""
+        stated = self.generation_config.get("suppress_tokens")
+        ids = stated if isinstance(stated, list) else []
+        return tuple(dict.fromkeys(one for one in ids if type(one) is int and 0 <= one < self.tokenizer_size))
 
     def encode(self, text: str) -> list[int]:
         """Ids for `text` and nothing around it. Spellings of control tokens become those tokens, unless `as_plain`."""
