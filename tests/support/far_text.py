@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import cache
+from functools import cache, partial
 from itertools import starmap
 from typing import NamedTuple
 
@@ -91,13 +91,13 @@ GLM = r"""
 """
 
 
-def _deepseeks(text):
+def deepseeks(text):
     """Spell `<|a_b|>` with DeepSeek's own bars and blocks."""
     wide = {"|": "\N{FULLWIDTH VERTICAL LINE}", "_": "\N{LOWER ONE EIGHTH BLOCK}"}
     return re.sub(r"<\|\w+\|>", lambda marker: marker[0].translate(str.maketrans(wide)), text)
 
 
-DEEPSEEK = _deepseeks(r"""
+DEEPSEEK = deepseeks(r"""
 {%- for m in messages %}
     {{- {'user': '<|User|>', 'tool': '<|tool_output_begin|>'}.get(m.role, '') }}
     {{- '<|Assistant|></think>' if m.role == 'assistant' and not loop.first and loop.previtem.role == 'user' }}
@@ -113,6 +113,24 @@ DEEPSEEK = _deepseeks(r"""
 {%- endif %}
 """)
 """As DeepSeek-V3.1's does, it shows neither tools nor earlier reasoning, and opens none after a result."""
+
+R1 = deepseeks(r"""
+{{- (messages | selectattr('role', 'eq', 'system') | map(attribute='content') | list)[-1:] | join }}
+{%- for m in messages %}
+    {%- if m.role == 'user' %}{{ '<|User|>' + m.content }}
+    {%- elif m.role == 'tool' %}{{ '<|tool_output_begin|>' + m.content + '<|tool_output_end|>' }}
+    {%- elif m.content is none %}
+        {%- for call in m.tool_calls %}{{ '<|tool_sep|>\n```json\n' + call.function.arguments }}{% endfor %}
+    {%- elif m.role == 'assistant' %}{{ '<|Assistant|>' + m.content.split('</think>')[-1] + '<|end_of_sentence|>' }}
+    {%- endif %}
+{%- endfor %}
+{{- '<|Assistant|><think>\n' if add_generation_prompt and messages[-1].role != 'tool' }}
+""")
+"""As that of R1's distills does, it shows only the last system message, no call beside a text, and always thinks."""
+DEEPSEEK_TURNS = tuple(deepseeks("<|begin_of_sentence|> <|end_of_sentence|> <|User|> <|Assistant|>").split())
+DEEPSEEK_TOOL_TOKENS = tuple(
+    deepseeks(f"<|tool_{name}|>") for name in ("calls_begin", "call_begin", "sep", "call_end", "output_end")
+)
 
 
 class Family(NamedTuple):
@@ -144,17 +162,12 @@ FAMILIES = {
         ("[gMASK]", "<|user|>", "<|system|>", "<|assistant|>", "<|observation|>"),
         ("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
     ),
-    "deepseek": Family(
-        DEEPSEEK,
-        "deepseek-ai-DeepSeek-V3.1",
-        tuple(_deepseeks("<|begin_of_sentence|> <|end_of_sentence|> <|User|> <|Assistant|>").split()),
-        tuple(_deepseeks("<|tool_calls_begin|> <|tool_call_begin|> <|tool_sep|> <|tool_call_end|>").split()),
-        thinks_in_loops=False,
-    ),
+    "deepseek": Family(DEEPSEEK, "deepseek-ai-DeepSeek-V3.1", DEEPSEEK_TURNS, DEEPSEEK_TOOL_TOKENS, False),
+    "deepseek-fenced": Family(R1, "deepseek-ai-DeepSeek-R1-Distill-Llama-8B", DEEPSEEK_TURNS, thinks_in_loops=False),
 }
 """By call form."""
 MODELS = [
-    *(pytest.param((form, False), id=form, marks=[pytest.mark.slow] * (form == "deepseek")) for form in FAMILIES),
+    *(pytest.param((form, False), id=form, marks=[pytest.mark.slow] * ("deepseek" in form)) for form in FAMILIES),
     *(pytest.param((form, True), id=f"real-{form}", marks=pytest.mark.llama_cpp) for form in FAMILIES),
 ]
 """The arguments of `resources`."""
@@ -210,11 +223,13 @@ def _glm(prompt, thought, text, calls):
     return f"{thought}</think>" * (thought is not None) + text + called + ("<|observation|>" if calls else "<|user|>")
 
 
-def _deepseek(prompt, thought, text, calls):
-    call = _deepseeks("<|tool_call_begin|>{}<|tool_sep|>{}<|tool_call_end|>")
-    called = "".join(call.format(name, json.dumps(given, ensure_ascii=False)) for name, given in calls)
-    called = called and _deepseeks("<|tool_calls_begin|>") + called + _deepseeks("<|tool_calls_end|>")
-    return f"{thought}</think>" * prompt.endswith("<think>") + text + called + _deepseeks("<|end_of_sentence|>")
+def _deepseek(prompt, thought, text, calls, body="{}<|tool_sep|>{}", gap=""):
+    call = deepseeks(f"<|tool_call_begin|>{body}<|tool_call_end|>")
+    called = gap.join(call.format(name, json.dumps(given, ensure_ascii=False)) for name, given in calls)
+    called = called and deepseeks("<|tool_calls_begin|>") + called + deepseeks("<|tool_calls_end|>")
+    reasoning = f"{thought}</think>{gap * 2}" * prompt.endswith("<think>" + gap)
+    return reasoning + text + called + deepseeks("<|end_of_sentence|>")
 
 
 _WRITERS = {"gemma": _gemma, "harmony": _harmony, "glm": _glm, "deepseek": _deepseek}
+_WRITERS["deepseek-fenced"] = partial(_deepseek, body="function<|tool_sep|>{}\n```json\n{}\n```", gap="\n")

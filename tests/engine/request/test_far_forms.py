@@ -216,7 +216,7 @@ def test_harmonys_headers_stay_after_a_raw_prompt_and_stop_strings_pass_over_the
 
 
 @pytest.mark.llama_cpp
-@pytest.mark.parametrize("form", FAMILIES)
+@pytest.mark.parametrize("form", [form for form in FAMILIES if form != "deepseek-fenced"])
 @pytest.mark.parametrize("length", [2, 4, 6])
 def test_a_tool_loop_renders_as_in_transformers(form, length):
     render = pytest.importorskip("transformers.utils.chat_template_utils").render_jinja_template

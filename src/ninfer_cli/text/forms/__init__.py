@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from ninfer_cli.text.forms.deepseek import Deepseek
+from ninfer_cli.text.forms.deepseek import Deepseek, DeepseekFenced
 from ninfer_cli.text.forms.form import CallForm
 from ninfer_cli.text.forms.gemma import Gemma
 from ninfer_cli.text.forms.glm import Glm
@@ -12,7 +12,17 @@ from ninfer_cli.text.forms.mistral import MistralArray, MistralNamed
 from ninfer_cli.text.forms.qwen import Qwen
 from ninfer_cli.text.output.syntax import Syntax
 
-FORMS: list[CallForm] = [Gemma(), Harmony(), Glm(), Deepseek(), MistralNamed(), MistralArray(), Llama3(), Qwen()]
+FORMS: list[CallForm] = [
+    Gemma(),
+    Harmony(),
+    Glm(),
+    DeepseekFenced(),
+    Deepseek(),
+    MistralNamed(),
+    MistralArray(),
+    Llama3(),
+    Qwen(),
+]
 """The first that recognises a model is its form."""
 
 

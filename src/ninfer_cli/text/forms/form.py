@@ -1,7 +1,7 @@
 """The interface of a call form: one way in which models write tool calls."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any, ClassVar
 
 from ninfer_cli.text.grammar.constraints import Constraints
@@ -26,6 +26,10 @@ class CallForm(ABC):
     def write(self, function: dict[str, Any], syntax: Syntax) -> str:
         """A call as text, given its `name` and `arguments`, for a template that does not show calls."""
 
+    def write_message(self, text: str, functions: Sequence[dict[str, Any]], syntax: Syntax) -> str:
+        """A message's text and its calls, for a template that does not show calls."""
+        return "\n".join(filter(None, [text, *(self.write(function, syntax) for function in functions)]))
+
     @abstractmethod
     def grammar(self, rules: Rules, constraints: Constraints, syntax: Syntax) -> str:
         """Add rules, and give the expression for an answer of calls, or of calls and text if that is allowed."""
@@ -35,8 +39,9 @@ class CallForm(ABC):
         return False
 
 
-def marked_calls(rules: Rules, marker: str, call: str, constraints: Constraints) -> str:
-    """The grammar of an answer in which each call is `marker` and then the rule `call`."""
+def marked_calls(rules: Rules, marker: str, call: str, constraints: Constraints, aliases: Sequence[str] = ()) -> str:
+    """The grammar of an answer in which each call is `marker` and then the rule `call`. `aliases` count in text."""
     if constraints.allows_text:
-        return f"({rules.text_through(escaped(marker))} {call})* {rules.text()}"
+        opening = "|".join(map(escaped, (marker, *aliases)))
+        return f"({rules.text_through(f'({opening})')} {call})* {rules.text()}"
     return f"({quoted(marker)} {call})" + "+" * (not constraints.one_call)

@@ -26,6 +26,8 @@ class Syntax:
     """Whether line breaks frame the reasoning. If not, its closing marker is never a mere mention."""
     think_opens_line: bool = False
     """Whether a line break follows the opening marker, even without `think_on_lines`."""
+    always_reasons: bool = False
+    """Whether the model reasons whatever its template is asked for, so that only an empty block stops it."""
     answer_gap: str = ANSWER_GAP
     """What is put after a closing marker that the model did not write itself. It is empty, or `ANSWER_GAP`."""
     answer_open: str = ""

@@ -169,9 +169,11 @@ class ChatTemplate:
         if continues:
             marked = marked.rpartition(CONTINUE_HERE)[0]
         elif begun is not None or (open_thinking and thinking and self.model_opens_reasoning):
-            marked += "" if marked.rstrip().endswith(self._syntax.think_open) else self._syntax.opening
+            marked = self._opened(marked)
         elif self._syntax.answer_open and not thinking:
             marked += self._syntax.opening + self._syntax.ending + self._syntax.answer_open * (not may_call)
+        elif self._syntax.always_reasons and not thinking and not marked.rstrip().endswith(self._syntax.think_close):
+            marked = self._opened(marked) + "\n" + self._syntax.ending
         in_reasoning = marked.rstrip().endswith(self._syntax.think_open)
         marked += self._tokenizer.as_plain(begun or "")
         if conversation.context is not None:
@@ -192,7 +194,11 @@ class ChatTemplate:
             return True
         on, off = (self._probe([_PROBE], enable_thinking=thinking).rstrip() for thinking in (True, False))
         opening, closing = self._syntax.think_open, self._syntax.think_close
-        return (off.endswith(closing) or (opening in on and closing in on)) and not on.endswith((opening, closing))
+        reasons = self._syntax.always_reasons or off.endswith(closing) or (opening in on and closing in on)
+        return reasons and not on.endswith((opening, closing))
+
+    def _opened(self, prompt: str) -> str:
+        return prompt if prompt.rstrip().endswith(self._syntax.think_open) else prompt + self._syntax.opening
 
     def _with_tool_use(
         self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
@@ -234,6 +240,8 @@ class ChatTemplate:
 
     def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._tokenizer.named_tokens}
+        if "enable_thinking" not in self._program.variables:  # DeepSeek-V3.1's own template has this name for it.
+            defaults["thinking"] = variables["enable_thinking"]
         return self._program.render({**defaults, **variables, "messages": messages})
 
     def _probe(self, messages: list[Message], /, **variables: Any) -> str:
@@ -262,11 +270,20 @@ class ChatTemplate:
 
     @cached_property
     def _shows_calls(self) -> bool:
-        return self._shows(_PROBE, _REPLY | {"tool_calls": [_MARKED_CALL]})
+        """Whether it shows every call. Those of DeepSeek-R1 that show any leave the opening marker off later ones."""
+        one, two = (self._probe(_LOOP + _LOOP[1:] * more).count(self._syntax.call_open) for more in (0, 1))
+        return self._shows(_PROBE, _REPLY | {"tool_calls": [_MARKED_CALL]}) and not one == two > 0
 
     @cached_property
     def _shows_results(self) -> bool:
-        return self._shows(*_LOOP[:-1], _LOOP[-1] | {"content": PLAIN_MARK})
+        """Whether it shows a result, and the model knows that its turn comes next.
+
+        R1's distills do not: their template opens no turn after a marker that their vocabulary lacks.
+        """
+        loop = [_PROBE, _LOOP[1] if self._shows_calls else _REPLY, _LOOP[2] | {"content": PLAIN_MARK}]
+        shown, end = self._probe(loop), self._syntax.result_close
+        is_foreign = end in shown and self._tokenizer.token_id(end) is None
+        return PLAIN_MARK in shown and not (is_foreign and shown == self._probe(loop, add_generation_prompt=False))
 
     @cached_property
     def _needs_wrapped_tools(self) -> bool:
@@ -311,7 +328,10 @@ class ChatTemplate:
 
     @cached_property
     def _needs_content(self) -> bool:
-        return self._refuses([_PROBE, _REPLY | {"content": ""}, _PROBE], but=[_PROBE, _REPLY, _PROBE])
+        """Whether it refuses an empty answer, or takes one for a message of calls."""
+        empty, full = ([_PROBE, _REPLY | {"content": content}, _PROBE] for content in ("", "Hi"))
+        opening = self._syntax.call_open
+        return self._refuses(empty, but=full) or self._probe(empty).count(opening) > self._probe(full).count(opening)
 
     @cached_property
     def _lists_tools_in_first_message(self) -> bool:
@@ -344,7 +364,9 @@ class ChatTemplate:
 
     @cached_property
     def _takes_late_system(self) -> bool:
-        return self._shows(_PROBE, _REPLY, _MARKED_SYSTEM, _PROBE)
+        """Whether it shows a later system message, and not in place of the first, as R1's distills' does."""
+        first, later = (self._probe([_MARKED_SYSTEM, _PROBE, _REPLY, *late, _PROBE]) for late in ([], [_MARKED_SYSTEM]))
+        return later.count(PLAIN_MARK) > first.count(PLAIN_MARK)
 
     @cached_property
     def _needs_alternation(self) -> bool:

@@ -22,9 +22,9 @@ def with_tools_as_text(messages: list[Message], tools: Sequence[dict[str, Any]],
 def with_calls_as_text(message: Message, syntax: Syntax) -> Message:
     if "tool_calls" not in message:
         return message
-    parts = [message["content"], *(form_of(syntax).write(call["function"], syntax) for call in message["tool_calls"])]
+    functions = [call["function"] for call in message["tool_calls"]]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, parts))}
+    return rest | {"content": form_of(syntax).write_message(message["content"], functions, syntax)}
 
 
 def with_result_as_text(message: Message, syntax: Syntax) -> Message:

@@ -174,4 +174,6 @@ def _quote_closes(cursor: Cursor) -> Reader[bool]:
         return True  # Anything may follow a call that has no closing marker.
     seen = (yield from cursor.look(_AFTER_STRING, 1))[0]
     following = yield from cursor.peek(1, 1 + len(seen))
+    if seen.rstrip().endswith("}") and any(marker.startswith(following) for marker in cursor.syntax.inner_markers):
+        return True
     return not following or len(seen) >= MAX_GAP or _GOES_ON.match(seen + following) is not None
