@@ -39,8 +39,9 @@ HOT = {
     "delta_step",
     "delta_scan",
 }
+HOT |= {"attention_expand_latent"}
 HOT |= {"attention_flash_wide", "gemm_batched", "moe_up", "moe_down", "fp4_gemm", "gemm_wgmma", "gemm_grouped_wgmma"}
-AMPERE_ROUTE = {"weights_dequantise", "gemm_swiglu", "inputs_int8"}
+AMPERE_ROUTE = {"gemm_swiglu", "inputs_int8"}
 """The files around bf16 cuBLAS and the integer GEMMs, which cards without bf16 do not have."""
 HOPPER_ROUTE = {"attention_flash_wgmma", "gemm_wgmma", "gemm_swizzle", "gemm_splitk_reduce", "gemm_splitk_residual"}
 HOPPER_ROUTE |= {"gemm_grouped_wgmma"}

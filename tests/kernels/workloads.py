@@ -4,6 +4,7 @@ import sys
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from unittest.mock import patch
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ninfer_cli.engine.scoring import Passage, score_passages
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.ops.batch import LAST_SAMPLED, Sampling, Span
+from ninfer_cli.ops.cuda.attention import expanded
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.runtime.graphs import EAGER_RUNS
 from ninfer_cli.ops.offload import Offload
@@ -74,6 +76,7 @@ class Workload:
         without_wgmma = replace(GPU, make=lambda limits: CudaBackend.on(self._posed(open_device(), 86), limits))
         options = {"max_context": CONTEXT, "prefill_chunk": PASSES[0], "slots": len(SAMPLINGS)}
         with ExitStack() as stack:
+            stack.enter_context(patch.object(expanded, "MIN_SPAN_TOKENS", PASSES[1]))
             runtimes = []
             for kv_dtype in self.kv_dtypes:
                 runtimes.append(stack.enter_context(kind.runtime(artifact, public, kv_dtype=kv_dtype, **options)))
@@ -172,7 +175,11 @@ _REAL_FAMILIES = tuple(
 )
 _TINY_FAMILIES = tuple(
     (artifact_config(far_families.CHECKPOINTS[name] | changes), "bf16", {})
-    for name, changes in {"gpt_oss": {}, "gemma4_moe": {"global_head_dim": 512}, "deepseek_v3": {}}.items()
+    for name, changes in {
+        "gpt_oss": {},
+        "gemma4_moe": {"global_head_dim": 512},
+        "deepseek_v3": {"qk_nope_head_dim": 32},
+    }.items()
 )
 _SMALL = {"sm_count": 8, "watcher": HostGemms}
 

@@ -201,7 +201,7 @@ def test_the_cpu_has_no_kernels_to_time():
         ("qwen38-27b-nvfp4", {"gemm_mma 34816x5120 nvfp4 swiglu", "gemm_mma 5120x6144 fp8 add"}),
         ("gpt-oss-20b-gguf", {"attention_ring_store", "residual_add_branch", "attention_flash"}),
         ("gemma4-31b-gguf", {"attention_flash_wide", "gemm_mma 43008x5376 q4_0 swiglu", "residual_rescale"}),
-        ("glm47-flash-gguf", {"attention_flash_wide", "attention_prepare_latent", "gemm_batched"}),
+        ("glm47-flash-gguf", {"attention_flash_wide", "attention_prepare_latent", "attention_expand_latent"}),
     ],
 )
 def test_moe_layers_transforms_and_other_formats_have_their_rows(monkeypatch, name, tasks):

@@ -4,8 +4,8 @@
 // once. With split-KV, a span's splits take its tiles round-robin and leave partial results for attention/merge.cu.
 // A key's split does not depend on where the span starts or ends, unless a window has tiles of several pages.
 //
-// If SLICED, a launch sees only one slice of each context, which attention/dequantise.cu has made of a quantised cache,
-// and there is no split-KV. A block whose keys go on past the slice carries its results over to the next launch.
+// If SLICED, a launch sees only one slice of each context, which has been made of a quantised cache or of latents, and
+// there is no split-KV. A block whose keys go on past the slice carries its results over to the next launch.
 #pragma once
 
 #include "attention/slice.cuh"

@@ -1,4 +1,4 @@
-// A slice is the same run of pages from each span's context, dequantised into a buffer: [span][page][KV head].
+// A slice is the same run of pages from each span's context, as operands in a buffer: [span][page][KV head].
 #pragma once
 
 #include "common/pass.cuh"

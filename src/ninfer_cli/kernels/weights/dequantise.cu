@@ -1,4 +1,4 @@
-// Dequantises strips of a matrix to row-major bf16, for cuBLAS.
+// Dequantises strips of a matrix to row-major operands, for cuBLAS or attention/expand_latent.cu.
 //
 // Parameters: Weights, WARP_TILES.
 // Grid: (tiles of a strip / (warps * WARP_TILES), strips). Rows of the output are padded to whole tiles.
@@ -7,11 +7,11 @@ constexpr int WARPS = THREADS / WARP;
 constexpr int STRIDE = Weights::STRIP_TILES * TILE_COLUMNS;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    weights_dequantise(const u8* weights, int first_strip, bf16* output) {
+    weights_dequantise(const u8* weights, int first_strip, operand* output) {
   pdl_launch_dependents();
   const int lane = lane_index();
   const int first_tile = blockIdx.x * WARPS * WARP_TILES + warp_index();
-  bf16* runs = output + (u64(blockIdx.y) * TILE_ROWS + lane / ROW_LANES) * STRIDE + lane % ROW_LANES * VECTOR;
+  operand* runs = output + (u64(blockIdx.y) * TILE_ROWS + lane / ROW_LANES) * STRIDE + lane % ROW_LANES * VECTOR;
 
   Tile tiles[WARP_TILES];
   Weights::with_slice(weights, first_strip + blockIdx.y, [&](auto segment, MatrixSlice slice) {
@@ -32,8 +32,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       for (int side = 0; side < SIDES; ++side) {
 #pragma unroll
         for (int half = 0; half < HALVES; ++half) {
-          bf16* run = runs + side * SIDE_ROWS * STRIDE + tile * TILE_COLUMNS + half * HALF_COLUMNS;
-          tiles[i].weights(half, side).store(run);
+          operand* run = runs + side * SIDE_ROWS * STRIDE + tile * TILE_COLUMNS + half * HALF_COLUMNS;
+          store_as(run, tiles[i].weights(half, side).operands());
         }
       }
     }

@@ -1,5 +1,6 @@
 """Sliding windows, sinks, wide heads and latents, against the reference."""
 
+from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,12 +10,14 @@ import pytest
 from ninfer_cli.artifact.quant.formats import FORMATS, Q8
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.cache.pools import pages_for
+from ninfer_cli.gpu.cuda_device import CudaDevice
+from ninfer_cli.ops.cuda.attention import expanded
 from ninfer_cli.ops.protocol import Latent, RmsNorm
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.functions import span_rows
 from ninfer_cli.ops.reference.latent import LatentLayer
 from tests.ops.cuda.attention.heads import SPARE_PAGES, Heads
-from tests.ops.cuda.support.devices import DryDevice, card
+from tests.ops.cuda.support.devices import DryDevice, WatchedDevice, card
 from tests.ops.cuda.support.probe import Probe
 from tests.ops.cuda.support.rounding import BF16_UNIT, to_bf16
 from tests.ops.cuda.support.sequences import alone, run_passes, totals
@@ -136,6 +139,24 @@ def test_a_latent_of_512(hardware, limits):
 
 def test_a_small_latent_without_a_compressed_query(hardware):
     check(hardware.open(36, 99), with_latent(5, 128, 16, plain=32, value=48, rank=0), SHORT_SPANS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limits", [(36, 99), TURING, HOPPER], ids=["80", "75", "90"])
+@pytest.mark.parametrize("sizes", [(2, 160, 32, 32, 64, 64), (3, 64, 16, 32, 48, 0)], ids=["compressed", "plain"])
+def test_long_spans_attend_to_expanded_latents(hardware, monkeypatch, limits, sizes):
+    """Contexts take several slices, of even and odd counts of pages, alone, side by side and behind riders."""
+    monkeypatch.setattr(expanded, "MIN_SPAN_TOKENS", 64)
+    device = hardware.open(*limits)
+    check(device, with_latent(*sizes), [(70, 150, 0), (1, 1, 130), (20, 3, 2), (1, 0, 300), (200, 0, 64), (1, 1, 1)])
+    assert {"attention_expand_latent", "attention_flash_wide"} <= device.names
+
+
+@pytest.mark.gpu
+def test_latents_expand_at_real_sizes():
+    with closing(WatchedDevice(CudaDevice(0))) as device:
+        check(device, with_latent(4, 512, 64, plain=192, value=256, rank=128), [(5, 1100), (1, 1030), (1, 1)])
+        assert "attention_expand_latent" in device.names
 
 
 @pytest.mark.slow

@@ -1,11 +1,13 @@
-"""Launches latent attention. Queries are turned into latents, so that all heads read the one cached plane."""
+"""Launches latent attention. In short spans, queries become latents, so that all heads read the one cached plane."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.gpu.device import NULL, Kernel
+from ninfer_cli.gpu.device import NULL, Argument, Kernel
 from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.ops.cuda.attention.expanded import ExpandedAttention
 from ninfer_cli.ops.cuda.attention.wide import WideFlashAttention
 from ninfer_cli.ops.cuda.gemm.batched import BatchedGemm
 from ninfer_cli.ops.cuda.gemm.epilogues import Norm, norm_arguments
@@ -37,9 +39,10 @@ class LatentLayer:
         if any(norm is not None for norm in (spec.query_norm, spec.key_norm, spec.value_norm)):
             raise NinferError("latent attention with a norm of each head needs --backend cpu")
         self._workspace, self._gemms, self._amplitude = workspace, gemms, float(spec.amplitude)
-        self._key_up, self._value_up = (
-            BatchedGemm(workspace, declare(each), spec.heads, each.name) for each in (latent.key_up, latent.value_up)
-        )
+        key_up, value_up = declare(latent.key_up), declare(latent.value_up)
+        self._key_up = BatchedGemm(workspace, key_up, spec.heads, latent.key_up.name)
+        self._value_up = BatchedGemm(workspace, value_up, spec.heads, latent.value_up.name)
+        self._expanded = ExpandedAttention(workspace, dispatcher, spec, (key_up, value_up))
         self._query_up = latent.query_up and declare(latent.query_up)
         self._norms = [norm and Norm.of(workspace, norm) for norm in (latent.norm, latent.query_norm)]
         self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
@@ -66,10 +69,21 @@ class LatentLayer:
             output = workspace.rows(Scratch.LATENT_HEADS, tokens, self._query_up.shape.rows)
             self._gemms.multiply(normed, self._query_up, STORE_BF16, output.pointer)
             query = Rows(output.pointer, tokens, self._query_up.outputs[0][1], output.stride)
-        latents = workspace.rows(Scratch.LATENT_QUERIES, tokens, self._key_up.width)
-        self._key_up.multiply(query, latents)
-        unrotated = (query.pointer, query.stride, inputs.tokens, *rotation)
-        attended = self._flash.attend(inputs, self.cache.pointer, latents, None, unrotated)
         output = workspace.rows(Scratch.LATENT_HEADS, tokens, self._value_up.width)
-        self._value_up.multiply(attended, output)
+        expands = self._expanded.suits(inputs.shape)
+        if not expands or workspace.in_dry_run:  # A pass may have as many tokens in short spans.
+            self._absorb(inputs, query, rotation, output)
+        elif riders := inputs.shape.riders:
+            part = inputs.parts[0]
+            self._absorb(replace(part, shape=replace(part.shape, tokens=riders)), query, rotation, output)
+        if expands:
+            self._expanded.attend(inputs, self.cache.pointer, query, rotation, output)
         return output
+
+    def _absorb(self, inputs: Inputs, query: Rows, rotation: Sequence[Argument], output: Rows) -> None:
+        """Attend with as many of the first rows as `inputs` has tokens. `output` may be where `query` is."""
+        tokens = inputs.shape.tokens
+        latents = self._workspace.rows(Scratch.LATENT_QUERIES, tokens, self._key_up.width)
+        self._key_up.multiply(Rows(query.pointer, tokens, query.width, query.stride), latents)
+        unrotated = (query.pointer, query.stride, inputs.tokens, *rotation)
+        self._value_up.multiply(self._flash.attend(inputs, self.cache.pointer, latents, None, unrotated), output)

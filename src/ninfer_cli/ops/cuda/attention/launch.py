@@ -1,6 +1,6 @@
 """Launches attention over the paged KV cache."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 from math import e, log2, sqrt
 from typing import NamedTuple, Protocol
@@ -18,7 +18,7 @@ from ninfer_cli.ops.cuda.attention.configs import (
     DecodeConfig,
     widened,
 )
-from ninfer_cli.ops.cuda.attention.slices import Slices, plan_slices
+from ninfer_cli.ops.cuda.attention.slices import Slices, dequantise, plan_slices
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
@@ -59,14 +59,14 @@ class FlashConfig(Hashable, Protocol):
     def shared_bytes(self, geometry: AttentionShape) -> int: ...
 
 
-class _Call(NamedTuple):
+class FlashCall(NamedTuple):
     """What all launches for one part of a pass share."""
 
     inputs: Inputs
     query: Rows
     gate: Rows | None
     output: Rows
-    last: Sequence[Argument]
+    last: Sequence[Argument] = (NULL,)
 
     @property
     def gates(self) -> Pointer:
@@ -101,22 +101,24 @@ class FlashAttention:
         """`last` are the kernel's last arguments. For most, that is the overflow of `attention/ring.cuh`."""
         output = self._workspace.rows(Scratch.ACTIVATIONS, inputs.shape.tokens, query.width)
         for part in inputs.parts:
-            call = _Call(part, query, gate, output, last)
+            call = FlashCall(part, query, gate, output, last)
             if slices := plan_slices(self._workspace, self._geometry, part.shape):
-                self._attend_in_slices(call, cache, slices)
+                fill = partial(dequantise, self._workspace, self._geometry, part, cache, slices)
+                self.attend_in_slices(call, slices, fill)
             else:
                 self._attend_in_splits(call, cache)
         return output
 
-    def _attend_in_slices(self, call: _Call, cache: Pointer, slices: Slices) -> None:
+    def attend_in_slices(self, call: FlashCall, slices: Slices, fill: Callable[[int], None]) -> None:
+        """`fill` takes the index of a slice, and launches what writes it to the buffer."""
         workspace, geometry, shape = self._workspace, self._geometry, call.inputs.shape
         config = self._dispatcher.pick(AttentionOperation(geometry.dequantised, decode=False), shape.spans)
         carries = workspace.scratch(Scratch.ATTENTION_PARTIALS, shape.tokens * geometry.heads * CARRY_BYTES)
         for index in range(slices.count):
-            slices.dequantise(workspace, call.inputs, cache, index)
+            fill(index)
             self._launch(config, call, slices.buffer, carries, slice_index=index, slice_pages=slices.pages)
 
-    def _attend_in_splits(self, call: _Call, cache: Pointer) -> None:
+    def _attend_in_splits(self, call: FlashCall, cache: Pointer) -> None:
         workspace, geometry, inputs, shape = self._workspace, self._geometry, call.inputs, call.inputs.shape
         config = self._config(shape)
         wanted_blocks = workspace.card.sm_count * config.blocks_per_sm
@@ -141,7 +143,7 @@ class FlashAttention:
     def _launch(
         self,
         config: FlashConfig,
-        call: _Call,
+        call: FlashCall,
         pages: Pointer,
         partials: Pointer,
         extra_splits: int = 0,

@@ -24,18 +24,27 @@ WARPS = 8
 class Slices:
     """`count` slices cover the pass's contexts, each with `pages` pages for every span."""
 
-    geometry: AttentionShape
     buffer: Pointer
     pages: int
     count: int
 
-    def dequantise(self, workspace: Workspace, inputs: Inputs, cache: Pointer, index: int) -> None:
-        geometry = self.geometry
-        workspace.launch(
-            Kernel.of("attention/dequantise", WARPS * WARP, **geometry.parameters, **geometry.cache_parameters),
-            (self.pages, geometry.kv_heads, inputs.shape.spans),
-            *(inputs.spans, inputs.contexts, inputs.tables, cache, index, self.buffer),
-        )
+    @classmethod
+    def of(cls, workspace: Workspace, shape: PassShape, scratch: Scratch, room: int, page_bytes: int) -> "Slices":
+        """The spans share a buffer of `room` pages."""
+        assert shape.context or workspace.in_dry_run
+        context_pages = ceil_div(shape.context or shape.longest, PAGE_TOKENS)
+        pages = min(room // shape.spans, context_pages)
+        return cls(workspace.scratch(scratch, room * page_bytes), pages, ceil_div(context_pages, pages))
+
+
+def dequantise(
+    workspace: Workspace, geometry: AttentionShape, inputs: Inputs, cache: Pointer, slices: Slices, index: int
+) -> None:
+    workspace.launch(
+        Kernel.of("attention/dequantise", WARPS * WARP, **geometry.parameters, **geometry.cache_parameters),
+        (slices.pages, geometry.kv_heads, inputs.shape.spans),
+        *(inputs.spans, inputs.contexts, inputs.tables, cache, index, slices.buffer),
+    )
 
 
 def plan_slices(workspace: Workspace, geometry: AttentionShape, shape: PassShape) -> Slices | None:
@@ -46,10 +55,4 @@ def plan_slices(workspace: Workspace, geometry: AttentionShape, shape: PassShape
         return None
     page_bytes = geometry.dequantised.page_bytes
     room = max(MIN_BYTES, workspace.config.pass_tokens * BYTES_PER_PASS_TOKEN) // page_bytes
-    if room < MIN_PAGES * shape.spans:
-        return None
-    assert shape.context or workspace.in_dry_run
-    context_pages = ceil_div(shape.context or shape.longest, PAGE_TOKENS)
-    pages = min(room // shape.spans, context_pages)
-    buffer = workspace.scratch(Scratch.TRANSIENT, room * page_bytes)
-    return Slices(geometry, buffer, pages, ceil_div(context_pages, pages))
+    return Slices.of(workspace, shape, Scratch.TRANSIENT, room, page_bytes) if room >= MIN_PAGES * shape.spans else None

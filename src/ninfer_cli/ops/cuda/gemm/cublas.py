@@ -29,13 +29,18 @@ class StripRange:
     def rows(self) -> int:
         return self.strips * TILE_ROWS
 
-    def multiply(self, workspace: Workspace, x: Rows, y: Pointer, stride: int, fp32: bool, add: bool = False) -> None:
-        """`y` points at the output column of the range's first row."""
+    def dequantise(self, workspace: Workspace, scratch: Scratch = Scratch.TRANSIENT) -> Rows:
+        """The rows are tensor-core operands, and are padded to whole tiles."""
         shape = self.matrix.shape
-        dense = workspace.rows(Scratch.TRANSIENT, self.rows, shape.strip_tiles * TILE_COLUMNS)
+        dense = workspace.rows(scratch, self.rows, shape.strip_tiles * TILE_COLUMNS)
         grid = (ceil_div(shape.strip_tiles, WARPS * WARP_TILES), self.strips, 1)
         kernel = Kernel.of("weights/dequantise", WARPS * WARP, Weights=shape.type_name, WARP_TILES=WARP_TILES)
         workspace.launch(kernel, grid, self.matrix.buffer.pointer, self.first, dense.pointer)
+        return dense
+
+    def multiply(self, workspace: Workspace, x: Rows, y: Pointer, stride: int, fp32: bool, add: bool = False) -> None:
+        """`y` points at the output column of the range's first row."""
+        shape, dense = self.matrix.shape, self.dequantise(workspace)
         operands = (x.pointer, x.stride, dense.pointer, dense.stride)
         workspace.gemm(Gemm(x.tokens, self.rows, shape.columns, *operands, y, stride, y_is_fp32=fp32, accumulate=add))
 

@@ -37,8 +37,9 @@ class Scratch(Enum):
     # Attention, DeltaNet and MoE. Unless stated, until the layer returns.
     ATTENTION_PARTIALS = "Attention's results for each split of the keys, or what it carries between slices."
     RING_OVERFLOW = "The KV pages of long spans in a layer with a sliding window."
-    LATENT_QUERIES = "Latent attention's normalised query, and then its queries as latents."
+    LATENT_QUERIES = "Latent attention's normalised query, and then its queries as latents or a slice of its heads."
     LATENT_HEADS = "Its queries once they are projected up, and then each head's output."
+    VALUE_UP = "Its dequantised matrix for values. That for keys is in TRANSIENT."
     DELTA_FACTORS = "DeltaNet's solved chunks."
     DELTA_UPDATES = "One for each DeltaNet layer: a verifying pass's updates or pending ones, until they are applied."
     DELTA_LAYERS = "The addresses of each DeltaNet layer's states and records. Written once."
