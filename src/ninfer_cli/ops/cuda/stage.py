@@ -1,6 +1,7 @@
 """A pipeline stage: some of a model's layers on one `Device`, with their caches and graphs."""
 
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from math import inf
 from typing import NamedTuple, TypeVar
 
@@ -65,9 +66,11 @@ class Stage:
         self.staging = PinnedStaging(self.workspace)
         kernels = [*self._loader.kernels, COPY_KERNEL, *self.workspace.kernels_by_need]
         self.device.load(kernels, progress, seconds=0)  # They compile while the weights load.
-        self.copier = PageCopier(self.workspace, self.staging, pages, host_pages)
         self.committer.start()
-        self._loader.run(self.device, self._load_buffer(), progress)
+        with ThreadPoolExecutor(1, "host-cache") as pool:  # Pinning it takes about as long as loading the weights.
+            copier = pool.submit(PageCopier, self.workspace, self.staging, pages, host_pages)
+            self._loader.run(self.device, self._load_buffer(), progress)
+        self.copier = copier.result()
         self.device.load(kernels, progress, self._kernel_wait)
         self.link.start()
 
