@@ -18,10 +18,11 @@ from ninfer_cli.engine.autotune.slicing import slice_model
 from ninfer_cli.engine.autotune.tuner import Autotuner
 from ninfer_cli.ops.cuda.gemm.configs.select import M_BUCKETS, M_SUB_BUCKETS, shrink_tile_m
 from ninfer_cli.ops.cuda.gemm.tiling import ADD_RESIDUAL, STORE_BF16, STORE_FP32, STORE_SWIGLU, mma_kernel
+from ninfer_cli.ops.cuda.moe.configs import GEMV
 from tests.emulator import DEFAULT_CARD
 from tests.engine.autotune.devices import LAUNCH_SECONDS, IdleDevice, TimedEmulator, Workshop
 from tests.golden.far_families import CHECKPOINTS
-from tests.golden.models import CONFIGS, seeded_artifact
+from tests.golden.models import CONFIGS, MOE_CONFIG, seeded_artifact
 from tests.ops.cuda.support.devices import H100
 from tests.support.random_models import random_artifact
 
@@ -88,6 +89,17 @@ class TestOnTheEmulator:
         workshop.kind, workshop.cost = Careless, taking(0.5, planted)
         [outcome] = outcomes(workshop, tuning, target)
         assert (outcome.chosen, outcome.verdicts[name]) == ("", search.MISMATCH)
+
+
+@pytest.mark.parametrize("family", ["qwen", "gemma4_moe"])
+def test_a_faster_candidate_for_experts_wins(family):
+    workshop = Workshop(IdleDevice, H100)
+    artifact = random_artifact(MOE_CONFIG if family == "qwen" else artifact_config(CHECKPOINTS[family]))
+    tuning = plan_tuning(artifact, workshop.open(), TuningScope(1, 32))
+    target = next(target for target in tuning.targets if target.key.startswith("experts/"))
+    workshop.cost = lambda kernel, grid: LAUNCH_SECONDS * (3 if kernel.name.startswith("gemm_grouped") else 1)
+    [outcome] = outcomes(workshop, tuning, target)
+    assert outcome.chosen == GEMV != target.default
 
 
 class TestDecisions:

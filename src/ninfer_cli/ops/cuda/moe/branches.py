@@ -24,7 +24,7 @@ class BranchedMoe:
     def add(self, hidden: Hidden, norm: Norm) -> Hidden:
         workspace, tokens, width = self._workspace, hidden.normed.tokens, hidden.normed.width
         router_norm, experts_norm, routed_norm, shared_norm = self._norms
-        size = tokens * width * FP32_BYTES
+        size, plan = tokens * width * FP32_BYTES, self._routed.pick(tokens)
         shared, routed = (workspace.scratch(Scratch.MOE_BRANCHES, size, index) for index in range(2))
         inner = self._gemms.swiglu(hidden, self._shared.up, self._activation)
         self._gemms.multiply(inner, self._shared.down, STORE_BRANCH, shared)
@@ -37,6 +37,6 @@ class BranchedMoe:
             *(router_rows.pointer, hidden.normed.pointer, routed),
         )
         inputs = Hidden(hidden.residual, experts_norm, hidden.normed)
-        self._routed.add_to(routed, inputs, Hidden(NULL, router_norm, router_rows), norm)
+        self._routed.add_to(routed, inputs, Hidden(NULL, router_norm, router_rows), norm, plan)
         self._finisher.add(hidden.residual, norm, hidden.normed, Part(shared, shared_norm), Part(routed, routed_norm))
         return Hidden(hidden.residual, norm, hidden.normed)

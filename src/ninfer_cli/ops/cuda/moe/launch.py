@@ -152,14 +152,20 @@ class MoeLayer:
         )
 
     def add(self, hidden: Hidden, norm: Norm) -> Hidden:
-        return self.add_to(hidden.residual, hidden, hidden, norm)
+        return self.add_to(hidden.residual, hidden, hidden, norm, self.pick(hidden.normed.tokens))
 
-    def add_to(self, target: Pointer, hidden: Hidden, router_input: Hidden, norm: Norm) -> Hidden:
+    def pick(self, tokens: int) -> GroupedPlan | None:
+        """It comes before the layer's dense GEMMs pick theirs, as autotuning times a call for its first pick."""
+        return self._dispatcher.pick(self._operation, tokens)
+
+    def add_to(
+        self, target: Pointer, hidden: Hidden, router_input: Hidden, norm: Norm, plan: GroupedPlan | None
+    ) -> Hidden:
         """Adds the experts' output for `hidden` to the fp32 rows at `target`, and normalises those."""
         workspace, router, tokens = self._workspace, self._weights.router, hidden.normed.tokens
         scores = workspace.scratch(Scratch.MOE_SCORES, tokens * router.shape.rows * FP32_BYTES)
         self._gemms.store(router_input, router, STORE_FP32, scores)
-        choices, cached, plan = NULL, self._cached, self._dispatcher.pick(self._operation, tokens)
+        choices, cached = NULL, self._cached
         if plan or cached or tokens > SELF_ROUTED_TOKENS:
             choices = workspace.scratch(Scratch.MOE_CHOICES, tokens * (self._weights.top_k + 1) * CHOICE_BYTES)
         table = self._table.pointer
