@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ninfer_cli.artifact.hf.files import GENERATION_CONFIG, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
+from ninfer_cli.artifact.hf.files import GENERATION_CONFIG, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, named_templates
 from ninfer_cli.base.validate import MalformedError, UnsupportedError, as_list, quoted
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5
@@ -110,6 +110,7 @@ class Vocabulary:
         self._template = metadata.get("tokenizer.chat_template", "")
         if not isinstance(self._template, str):
             raise MalformedError("tokenizer.chat_template must be a string")
+        self._tool_template = metadata.get("tokenizer.chat_template.tool_use")
 
     @property
     def roles(self) -> list[str]:
@@ -143,6 +144,8 @@ class Vocabulary:
 
     def _config(self) -> dict[str, Any]:
         named = {name: self._tokens[self._special[role]] for name, role in _NAMED.items() if role in self._special}
+        if self._template and isinstance(self._tool_template, str):
+            named |= named_templates(self._template, self._tool_template)
         return {**named, "add_bos_token": self._adds_bos}
 
     def _generation(self) -> dict[str, Any]:

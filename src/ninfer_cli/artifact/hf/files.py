@@ -16,6 +16,7 @@ CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 GENERATION_CONFIG = "generation_config.json"
 MODULES = "modules.json"
 """sentence-transformers lists in it what an embedding model does after its layers."""
@@ -48,7 +49,7 @@ def text_resources(files: Files, settings: Mapping[str, Any]) -> dict[str, bytes
     tokenizer = read_document(files, TOKENIZER)
     if tokenizer is None:
         raise NinferError(f"{files.label} has no {TOKENIZER}; save its tokenizer with transformers' save_pretrained")
-    tokenizer_text, tokenizer_config = read_document(files, TOKENIZER_CONFIG) or ("{}", {})
+    tokenizer_text, tokenizer_config = _tokenizer_config(files) or ("{}", {})
     generation_text, generation = _generation_config(files, settings["vocab_size"])
     if generation.get("eos_token_id") is None:
         generation["eos_token_id"] = _stop_tokens(settings, tokenizer[1], tokenizer_config)
@@ -64,14 +65,29 @@ def text_resources(files: Files, settings: Mapping[str, Any]) -> dict[str, bytes
 
 def adapter_resources(files: Files, vocab_size: int) -> dict[str, bytes]:
     """Gather the tokenizer and the template that a trainer saved beside an adapter, and its generation config."""
-    texts = {name: found[0] for name in (TOKENIZER, TOKENIZER_CONFIG) if (found := read_document(files, name))}
-    _, tokenizer_config = read_document(files, TOKENIZER_CONFIG) or ("", {})
+    documents = {TOKENIZER: read_document(files, TOKENIZER), TOKENIZER_CONFIG: _tokenizer_config(files)}
+    texts = {name: found[0] for name, found in documents.items() if found}
+    _, tokenizer_config = documents[TOKENIZER_CONFIG] or ("", {})
     if template := _template(files, tokenizer_config):
         texts[TEMPLATE] = template
     generation_text, generation = _generation_config(files, vocab_size)
     if generation.get("eos_token_id") is not None:
         texts[GENERATION_CONFIG] = generation_text
     return {role: text.encode(errors="replace") for role, text in texts.items()}
+
+
+def named_templates(default: str, tool_use: str) -> dict[str, Any]:
+    """The member of `tokenizer_config.json` in which an artifact keeps a second template, for requests with tools."""
+    return {"chat_template": [{"name": "default", "template": default}, {"name": "tool_use", "template": tool_use}]}
+
+
+def _tokenizer_config(files: Files) -> tuple[str, dict[str, Any]] | None:
+    """Read the file, with the template for tools added if that has a file of its own."""
+    found = read_document(files, TOKENIZER_CONFIG)
+    if found and (default := _template(files, found[1])) and (path := files.find(TOOL_TEMPLATE)):
+        config = found[1] | named_templates(default, read_text(path, MAX_RESOURCE_BYTES))
+        return json.dumps(config), config
+    return found
 
 
 def _generation_config(files: Files, vocab_size: int) -> tuple[str, dict[str, Any]]:

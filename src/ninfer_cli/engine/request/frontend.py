@@ -31,7 +31,7 @@ from ninfer_cli.text.prompt.breakpoints import raw_breakpoints
 from ninfer_cli.text.prompt.history import open_reasoning
 from ninfer_cli.text.prompt.listings import listings
 from ninfer_cli.text.prompt.messages import Conversation, from_prompt
-from ninfer_cli.text.prompt.template import ChatTemplate, Prompt, read_template, template_hint
+from ninfer_cli.text.prompt.template import ChatTemplate, Prompt, read_template, template_hint, tool_template
 from ninfer_cli.text.tokens.length_check import check_ids, check_length
 from ninfer_cli.text.tokens.segments import SegmentCache
 from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer
@@ -90,7 +90,8 @@ class Frontend:
         self._resources = resources
         self._program = None if chat_template is None else read_template(chat_template)
         self.template_source = template_hint(resources) if self._program is None else self._program.source
-        self.tokenizer = Tokenizer(resources, syntax, self.template_source)
+        for_tools = tool_template(resources, self.template_source) if self._program is None else ""
+        self.tokenizer = Tokenizer(resources, syntax, self.template_source + for_tools)
         self._presets = presets.under(self.tokenizer.generation_config)
         self._grammars = GrammarCompiler(self.tokenizer)
         self._raw_segments = SegmentCache(self.tokenizer)
@@ -134,18 +135,19 @@ class Frontend:
             raise GrammarError(f"{what} cannot be enforced on an answer that is already begun; leave one out")
         offered = tools_by_name([*conversation.unlisted_tools, *conversation.tools])
         offered |= {name: Tool(schema, strict=True) for name, schema in settings.tool_schemas.items()}
+        template = self.template.for_tools(conversation.tools)
         constraints = Constraints(
             schema=settings.json_schema,
             tools=_callable(offered, settings),
             must_call=settings.tool_choice == "required" or settings.tool_name is not None,
             one_call=settings.tool_name is not None or not settings.parallel_tool_calls,
-            xml=bool(offered) and self.template.teaches_xml_calls,
+            xml=bool(offered) and template.teaches_xml_calls,
             needs_marker=bool(offered) and self._needs_marker(settings),
             grammar=settings.grammar,
         )
         if settings.grammar is not None and constraints.tools:
             raise GrammarError(f"{settings.grammar.name} allows no tool calls; leave the tools out, or choose none")
-        prompt = self.template.render(
+        prompt = template.render(
             conversation,
             thinking=settings.thinks,
             effort=settings.reasoning_effort,
@@ -155,7 +157,7 @@ class Frontend:
             may_call=bool(constraints.tools),
             salt=settings.cache_salt,
         )
-        reasons = prompt.in_reasoning or (settings.thinks and not continues and self.template.model_opens_reasoning)
+        reasons = prompt.in_reasoning or (settings.thinks and not continues and template.model_opens_reasoning)
         preset = self._presets.thinking if reasons else self._presets.answering
         # Calls, JSON and grammars repeat their syntax and copy text exactly, which a penalty would punish.
         preset_penalties = not offered and not settings.constrains_answer

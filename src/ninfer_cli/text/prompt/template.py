@@ -52,7 +52,7 @@ from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer, json_resource
 
 NO_MEDIA_ADVICE = "give --chat-template one that renders images and video as Qwen3.5's does"
 
-_FILE, _NAME = "chat_template.jinja", "the model's chat template"
+_FILE, _CONFIG, _NAME = "chat_template.jinja", "tokenizer_config.json", "the model's chat template"
 _PROBE = {"role": "user", "content": "Hello"}
 _REPLY = {"role": "assistant", "content": "Hi"}
 _RESULT = {"role": "tool", "content": "Done"}
@@ -87,8 +87,9 @@ class Prompt:
 class ChatTemplate:
     """Renders any history that clients send, also with templates that accept less."""
 
-    def __init__(self, program: Program, tokenizer: Tokenizer) -> None:
+    def __init__(self, program: Program, tokenizer: Tokenizer, tool_use: "ChatTemplate | None" = None) -> None:
         self._program = program
+        self._tool_use = tool_use
         self._tokenizer = tokenizer
         self._syntax = tokenizer.syntax
         self._segments = SegmentCache(tokenizer)
@@ -100,7 +101,20 @@ class ChatTemplate:
         source = decode_text(data, _NAME) if data else template_in(tokenizer.config)
         if source is None:
             raise NinferError("the model has no chat template; give one with --chat-template")
-        return cls(Program(source, _NAME), tokenizer)
+        tool_use = None
+        if other := tool_template(resources, source):
+            try:
+                tool_use = cls(Program(other, f"{_NAME} for tools"), tokenizer)
+            except NinferError as error:
+                log.warning("%s; going on with the default one", error)
+        return cls(Program(source, _NAME), tokenizer, tool_use)
+
+    def for_tools(self, tools: list[dict[str, Any]]) -> "ChatTemplate":
+        """The template for a request with these tools: the model's `tool_use`, if it has one that can list them."""
+        if not tools or (other := self._tool_use) is None or not other._shows_tools:
+            return self
+        variables: dict[str, Any] = {}
+        return other if other._probe(other._with_tool_use([_PROBE], tools, variables), **variables) else self
 
     @property
     def teaches_xml_calls(self) -> bool:
@@ -131,7 +145,8 @@ class ChatTemplate:
         if begun is not None:  # The turn is rendered as a new one, and what it has so far is added.
             history, continues, thinking = history[:-1], False, True
         variables: dict[str, Any] = plain(dict(extra or {}), self._tokenizer)
-        variables.update(enable_thinking=thinking and not continues, add_generation_prompt=not continues, tools=None)
+        variables.update(enable_thinking=thinking and not continues, add_generation_prompt=not continues)
+        variables["tools"] = self._no_tools
         if thinking and effort is not None and self._efforts:
             variables["reasoning_effort"] = _nearest_effort(effort, self._efforts)
         reads_reasoning = "reasoning_content" in self._program.source or self._shows_thinking_parts
@@ -239,16 +254,23 @@ class ChatTemplate:
         return with_content(messages) if self._needs_content else messages
 
     def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._tokenizer.named_tokens}
+        defaults = {"documents": None, "add_generation_prompt": True, **self._tokenizer.named_tokens}
         if "enable_thinking" not in self._program.variables:  # DeepSeek-V3.1's own template has this name for it.
             defaults["thinking"] = variables["enable_thinking"]
         return self._program.render({**defaults, **variables, "messages": messages})
 
     def _probe(self, messages: list[Message], /, **variables: Any) -> str:
+        if "tools" not in variables:
+            variables["tools"] = self._no_tools
         try:
             return self._run(messages, {"enable_thinking": True, **variables})
         except NinferError:
             return ""
+
+    @cached_property
+    def _no_tools(self) -> list[Any] | None:
+        """None, as in transformers, unless the template is made for tools and needs a list."""
+        return [] if not self._probe([_PROBE], tools=None) and self._probe([_PROBE], tools=[]) else None
 
     @cached_property
     def _efforts(self) -> list[str]:
@@ -420,13 +442,21 @@ def template_hint(resources: Resources) -> str:
     """The source of a model's template, or "", for choosing its syntax. What is wrong with it shows when it is used."""
     if data := resources(_FILE):
         return data.decode(errors="replace")
-    return template_in(json_resource(resources, "tokenizer_config.json")) or ""
+    return template_in(json_resource(resources, _CONFIG)) or ""
 
 
-def template_in(config: Mapping[str, Any]) -> str | None:
-    """Return a config's `chat_template`. Of a list of named templates, that is the one named "default"."""
-    source = config.get("chat_template")
-    if isinstance(source, list):
-        defaults = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-        source = next(defaults, {}).get("template")
+def template_in(config: Mapping[str, Any], name: str = "default") -> str | None:
+    """Return the template of this name in a config's `chat_template`. One that has no name is the default."""
+    stated = config.get("chat_template")
+    entries = stated if isinstance(stated, list) else [{"name": "default", "template": stated}]
+    source = next((one for one in entries if isinstance(one, dict) and one.get("name") == name), {}).get("template")
     return source if isinstance(source, str) else None
+
+
+def tool_template(resources: Resources, default: str) -> str:
+    """The source of a model's template `tool_use`, or "". It counts only if it is listed beside this `default`."""
+    if b'"tool_use"' not in (resources(_CONFIG) or b""):  # The file can take long to parse.
+        return ""
+    config = json_resource(resources, _CONFIG)
+    is_beside = (template_in(config) or "").split() == default.split()
+    return (is_beside and template_in(config, "tool_use")) or ""
