@@ -1,5 +1,6 @@
 """`ninfer doctor`, with the emulator as its GPU."""
 
+import json
 import re
 import shutil
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from ninfer_cli.artifact.synthetic import config_27b, config_35b
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
+from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.evaluate.doctor import errors as self_check_errors
 from ninfer_cli.evaluate.doctor import run as self_check
 from ninfer_cli.evaluate.doctor.report import findings_text
@@ -21,9 +23,12 @@ from ninfer_cli.evaluate.doctor.run import perplexity
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.compile.cache import default_folder
 from ninfer_cli.gpu.device import KERNEL_FOLDER
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.golden.models import CONFIGS
 from tests.gpu.cards import LazyDevice, emulated_card
 from tests.gpu.machine import Machine, remove_driver
+from tests.support import far_text
+from tests.support.checkpoints import LLAMA, write_checkpoint
 from tests.support.far_gguf import write_gguf
 from tests.support.random_models import random_artifact
 
@@ -192,6 +197,31 @@ def test_without_a_gpu_the_passage_still_exposes_random_weights(ninfer, model, m
     assert (code, lines["kernels"]) == (1, "not checked, as there is no usable GPU")
     assert "ABSURD" in lines["passage"]
     assert lines["result"].startswith("FAILED: the model does not predict")
+
+
+@pytest.mark.parametrize("start", ["<bos>", "<|turn>model\n<|channel>thought\n<channel|>"], ids=["BOS", "turn"])
+def test_a_model_that_predicts_prose_only_after_its_usual_start_passes(ninfer, tmp_path, monkeypatch, start):
+    def logits(runtime, token_ids):
+        """After `start` the passage's next token has half of the probability. Elsewhere all tokens are alike."""
+        rows = np.zeros((len(token_ids), 512), np.float32)
+        for at in range(len(token_ids)):
+            if token_ids[: at + 1][-len(wanted) :] == wanted:
+                for row, token_id in zip(rows[at:], tokenizer.encode(self_check.PASSAGE), strict=False):
+                    row[token_id] = np.log(511)
+        return rows
+
+    files = far_text.resources("gemma")
+    config = json.loads(files["tokenizer_config.json"]) | {"add_bos_token": True}
+    files = files | {"tokenizer_config.json": json.dumps(config).encode()}
+    write_checkpoint(tmp_path, LLAMA | {"vocab_size": 512, "max_position_embeddings": 512})
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    tokenizer = Tokenizer(files.get)
+    wanted = tokenizer.encode(start)
+    remove_driver(monkeypatch)
+    monkeypatch.setattr(Runtime, "logits", logits)
+    ninfer.succeeds("convert", tmp_path, tmp_path / "a.ninfer")
+    assert headings(ninfer.succeeds("doctor", tmp_path / "a.ninfer"))["passage"].startswith("perplexity 2.00 over 319")
 
 
 def test_perplexity_is_that_of_each_next_token():

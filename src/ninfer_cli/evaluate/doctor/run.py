@@ -1,7 +1,7 @@
 """Checks a model on this machine: each kind of kernel against the reference, and the whole against a passage."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
@@ -10,10 +10,12 @@ from typing import cast
 import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.load.backends import MakeBackend, open_factory
 from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
+from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.evaluate.doctor.errors import MIXER_TOLERANCE, gemm_errors, mixer_error, moe_errors
 from ninfer_cli.evaluate.doctor.tower import IMAGE_TOKENS, TwinTowers
@@ -25,7 +27,7 @@ from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 from ninfer_cli.ops.reference.sampling import sample
-from ninfer_cli.text.tokens.tokenizer import Tokenizer
+from ninfer_cli.text.prompt.messages import from_prompt
 
 PASS_TOKENS = (*(edge + 1 for edge in reversed(M_SUB_BUCKETS[1:-1])), M_SUB_BUCKETS[1] - 1, 1, 1)
 """The tokens of each checked pass: one per sub-bucket, never whole tiles. Decode comes last, on a long context."""
@@ -46,6 +48,7 @@ the train to the city every morning. But the tide still comes in and goes out tw
 caused by the pull of the moon and the sun on the water of the oceans. When the tide is low, children walk across the \
 sand to look for crabs under the rocks, and their parents tell them to come back before the water rises again.
 """
+QUESTION = "Describe a fishing village and its history."
 ABSURD_PERPLEXITY = 200
 """The smallest useful models score under 20. One that guesses scores the size of its vocabulary."""
 PASSAGE_TOKENS = 320
@@ -72,9 +75,11 @@ class Findings:
 def check_model(
     artifact: Artifact, options: RuntimeOptions, progress: Progress, make_backend: MakeBackend | None = None
 ) -> Findings:
-    tokenizer = Tokenizer(artifact.resource)
+    frontend = Frontend.of(artifact, None, RuntimeOptions())
+    tokenizer = frontend.tokenizer
     context = min(read_config(artifact).native_context, sum(PASS_TOKENS))
-    token_ids = tokenizer.encode(PASSAGE)[: min(context, PASSAGE_TOKENS)]
+    start = [] if tokenizer.start_id is None else [tokenizer.start_id]
+    token_ids = (start + tokenizer.encode(PASSAGE))[: min(context, PASSAGE_TOKENS)]
     chunk = min(options.prefill_chunk or PASS_TOKENS[0], PASS_TOKENS[0])
     vision = options.vision and VisionOptions(max_merged=IMAGE_TOKENS)
     options = replace(options, max_context=context, prefill_chunk=chunk, cuda_graph=False, vision=vision)
@@ -88,6 +93,10 @@ def check_model(
 
     with closing(Runtime(artifact, options, tokenizer.tokenizer_size, progress, watched)) as runtime:
         score = perplexity(runtime, token_ids)
+        if score > ABSURD_PERPLEXITY:  # Gemma 4 and gpt-oss predict prose only in a turn of their own.
+            opening = _turn_opening(frontend)
+            if opening and len(answer := opening + token_ids[len(start) :]) <= context:
+                score = min(score, perplexity(runtime, answer, first=len(answer) - len(token_ids) + 1))
         backend: object = runtime.backend
         checks = []
         if isinstance(backend, WatchedBackend):
@@ -96,6 +105,13 @@ def check_model(
                 if backend.towers:
                     checks.append(_check_tower(backend, backend.towers, progress))
         return Findings(runtime.description, checks, len(token_ids) - 1, score)
+
+
+def _turn_opening(frontend: Frontend) -> list[int]:
+    """The prompt to which the passage is an answer without reasoning. It is empty if the model has no chat template."""
+    with suppress(NinferError):
+        return frontend.template.render(from_prompt(QUESTION), thinking=False).token_ids
+    return []
 
 
 def _spans(token_ids: Sequence[int], runtime: Runtime) -> Iterator[Span]:
@@ -150,12 +166,12 @@ def _check_tower(backend: WatchedBackend, towers: TwinTowers, progress: Progress
     return check
 
 
-def perplexity(runtime: Runtime, token_ids: Sequence[int]) -> float:
-    """The perplexity of all tokens but the first, or NaN if a logit is."""
-    logits = runtime.logits(token_ids[:-1])
+def perplexity(runtime: Runtime, token_ids: Sequence[int], first: int = 1) -> float:
+    """The perplexity of the tokens from the index `first` on, or NaN if a logit is."""
+    logits = runtime.logits(token_ids[:-1])[first - 1 :]
     with np.errstate(all="ignore"):
         losses = [
             np.log(np.exp(row - row.max()).sum(dtype=np.float64)) + row.max() - row[token]
-            for row, token in zip(logits, token_ids[1:], strict=True)
+            for row, token in zip(logits, token_ids[first:], strict=True)
         ]
         return float(np.exp(np.mean(losses)))
