@@ -44,7 +44,7 @@ def branches(schema: object, root: Schema) -> list[Schema]:
             known, own = known | {INEXACT: []}, {}
         pending = [*_list(own.pop("allOf", None)), *pending[1:MAX_STEPS]]
         if "$ref" in own:
-            pending.append(_follow(own.pop("$ref"), root))
+            pending.append(follow(own.pop("$ref"), root))
         if "anyOf" in own and "oneOf" in own:
             pending.append({"oneOf": own.pop("oneOf")})
         options = _list(own.pop("anyOf", None) or own.pop("oneOf", None)) or [{}]
@@ -81,7 +81,7 @@ def _list(value: object) -> list[Any]:
     return list(value[:MAX_STEPS]) if isinstance(value, list | tuple) else []
 
 
-def _follow(reference: object, root: Schema) -> object:
+def follow(reference: object, root: Schema) -> object:
     """What a reference within the document points at. One that leads nowhere allows anything, and says so."""
     start, *steps = unquote(str(reference)).split("/")
     target: Any = root

@@ -43,6 +43,7 @@ from ninfer_cli.text.prompt.history import (
     with_thinking_parts,
 )
 from ninfer_cli.text.prompt.messages import Conversation, Message
+from ninfer_cli.text.prompt.plain_types import PlainTypes
 from ninfer_cli.text.prompt.sandbox import Program
 from ninfer_cli.text.prompt.tool_text import with_calls_as_text, with_result_as_text, with_tools_as_text
 from ninfer_cli.text.tokens.length_check import check_length_early
@@ -62,6 +63,7 @@ _LOOP: list[Message] = [_PROBE, _REPLY | {"tool_calls": [_CALL]}, _RESULT | {"to
 _MARKED_SYSTEM = {"role": "system", "content": PLAIN_MARK}
 _MARKED_FUNCTION = {"name": PLAIN_MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
 _MARKED_TOOL = wrapped(_MARKED_FUNCTION)
+_MARKED_STRING = {"type": "string", "description": PLAIN_MARK}
 _TAG_FORM = re.compile(r"<(?:function|invoke)(?:=|\s+name=)")
 
 log = logging.getLogger("ninfer")
@@ -221,8 +223,10 @@ class ChatTemplate:
         """Give the template the tools, calls and results, each as text if it would not show them otherwise."""
         if tools and self._shows_tools:
             variables["tools"] = list(map(wrapped, tools)) if self._needs_wrapped_tools else tools
-            if self._needs_descriptions:
-                variables["tools"] = [described(wrapped(tool)) for tool in tools]
+            if self._needs_plain_types:
+                variables["tools"] = list(map(PlainTypes().tool, map(wrapped, tools)))
+            if self._needs_descriptions or self._needs_plain_types:
+                variables["tools"] = [described(wrapped(tool)) for tool in variables["tools"]]
             if self._needs_marked_names:
                 variables["tools"] = [with_marked_names(wrapped(tool)) for tool in variables["tools"]]
             if self._lists_tools_in_first_message:
@@ -326,11 +330,16 @@ class ChatTemplate:
 
     @cached_property
     def _needs_marked_names(self) -> bool:
-        def shows(name: str) -> bool:
-            parameters = {"type": "object", "properties": {name: {"type": "string", "description": PLAIN_MARK}}}
-            return self._shows(_PROBE, tools=[wrapped(_MARKED_FUNCTION | {"name": "f", "parameters": parameters})])
+        return not self._shows_parameter("description", _MARKED_STRING) and self._shows_parameter("p", _MARKED_STRING)
 
-        return not shows("description") and shows("path")
+    @cached_property
+    def _needs_plain_types(self) -> bool:
+        optional = {"anyOf": [_MARKED_STRING, {"type": "null"}]}
+        return not self._shows_parameter("p", optional) and self._shows_parameter("p", _MARKED_STRING)
+
+    def _shows_parameter(self, name: str, schema: dict[str, Any]) -> bool:
+        parameters = {"type": "object", "properties": {name: schema}}
+        return self._shows(_PROBE, tools=[wrapped(_MARKED_FUNCTION | {"name": "f", "parameters": parameters})])
 
     @cached_property
     def _needs_paired_results(self) -> bool:
