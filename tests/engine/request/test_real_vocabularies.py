@@ -175,6 +175,17 @@ def test_a_call_in_llamas_tokens(vocabulary, renamed, template, script):
 
 
 @pytest.mark.llama_cpp
+@pytest.mark.parametrize(("vocabulary", "distill"), [("qwen2", "Qwen-32B"), ("llama-bpe", "Llama-8B")])
+def test_a_distills_call_in_a_vocabulary_without_its_markers(vocabulary, distill):
+    metadata = parse_header((real_text.llama_cpp_models() / f"ggml-vocab-{vocabulary}.gguf").read_bytes()).metadata
+    template = real_template(f"deepseek-ai-DeepSeek-R1-Distill-{distill}")
+    frontend = Frontend(resources_of({**metadata, "tokenizer.chat_template": template}).get)
+    turn = far_text.written("deepseek-fenced", "<think>\n", "Hm.\n", calls=[("write", FILE)])
+    for settings in GRAMMARS:
+        assert reply(frontend, turn.removesuffix(far_text.DEEPSEEK_TURNS[1]), **settings) == ("Hm.\n", FILE)
+
+
+@pytest.mark.llama_cpp
 def test_gemmas_ids_and_a_call_in_its_tokens():
     path = real_text.llama_cpp_models() / "ggml-vocab-gemma-4.gguf"
     frontend = Frontend(resources_of(parse_header(path.read_bytes()).metadata).get)
