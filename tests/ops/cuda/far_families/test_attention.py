@@ -1,6 +1,5 @@
 """Sliding windows, sinks, wide heads and latents, against the reference."""
 
-from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,14 +9,13 @@ import pytest
 from ninfer_cli.artifact.quant.formats import FORMATS, Q8
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.cache.pools import pages_for
-from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.ops.cuda.attention import expanded
 from ninfer_cli.ops.protocol import Latent, RmsNorm
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.functions import span_rows
 from ninfer_cli.ops.reference.latent import LatentLayer
 from tests.ops.cuda.attention.heads import SPARE_PAGES, Heads
-from tests.ops.cuda.support.devices import DryDevice, WatchedDevice, card
+from tests.ops.cuda.support.devices import DryDevice, card
 from tests.ops.cuda.support.probe import Probe
 from tests.ops.cuda.support.rounding import BF16_UNIT, to_bf16
 from tests.ops.cuda.support.sequences import alone, run_passes, totals
@@ -153,10 +151,11 @@ def test_long_spans_attend_to_expanded_latents(hardware, monkeypatch, limits, si
 
 
 @pytest.mark.gpu
-def test_latents_expand_at_real_sizes():
-    with closing(WatchedDevice(CudaDevice(0))) as device:
-        check(device, with_latent(4, 512, 64, plain=192, value=256, rank=128), [(5, 1100), (1, 1030), (1, 1)])
-        assert "attention_expand_latent" in device.names
+@pytest.mark.parametrize("hardware", ["gpu"], indirect=True)
+def test_latents_expand_at_real_sizes(hardware):
+    device = hardware.open()
+    check(device, with_latent(4, 512, 64, plain=192, value=256, rank=128), [(5, 1100), (1, 1030), (1, 1)])
+    assert "attention_expand_latent" in device.names
 
 
 @pytest.mark.slow
