@@ -129,7 +129,8 @@ def test_soak_with_a_small_expert_cache_that_then_gives_the_resident_bits(serve)
         found.append(np.concatenate([runtime.logits(range(first, first + 7)) for first in range(0, 700, 7)]))
 
     def close(runtime, real=Runtime.close):
-        logits(runtime)
+        if runtime.offloaded.experts:  # An earlier test's server may still be stopping.
+            logits(runtime)
         real(runtime)
 
     offload = Offload(embedding=True, cached_share=0.2, streamed_share=0.5, stream_experts_from=100)
@@ -138,5 +139,6 @@ def test_soak_with_a_small_expert_cache_that_then_gives_the_resident_bits(serve)
     assert 0 < stats["expert_hit_rate"] < 1
     with GPU.runtime(tiny_model(config=MOE_CONFIG), tokenizer().tokenizer_size) as runtime:
         logits(runtime)
-    assert np.isfinite(found[0]).all()
-    np.testing.assert_array_equal(*found)
+    offloaded, resident = found
+    assert np.isfinite(offloaded).all()
+    np.testing.assert_array_equal(offloaded, resident)
