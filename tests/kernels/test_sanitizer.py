@@ -83,7 +83,7 @@ def test_the_tool_finds_nothing(runs, tool, workload):
 
 @pytest.mark.parametrize(
     ("names", "left_out", "large_blocks"),
-    [(REAL, set(), {72, 96}), (TINY, {"inputs_hadamard", "inputs_permute", "gemm_splitk_reduce"}, set())],
+    [(REAL, {"inputs_permute"}, {72, 96}), (TINY, {"inputs_hadamard", "inputs_permute", "gemm_splitk_reduce"}, set())],
 )
 def test_a_workload_reaches_every_kernel_and_route(names, left_out, large_blocks, monkeypatch):
     monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)

@@ -139,6 +139,8 @@ class DeltaNet:
     dt_bias: Floats
     norm: Floats
     eps: float
+    tiled: bool = False
+    """Whether the output is in llama.cpp's order: the first value head of every key head, then the second of each."""
 
 
 class Expert(NamedTuple):

@@ -197,7 +197,7 @@ def test_the_cpu_has_no_kernels_to_time():
     [
         ("qwen36-35b-a3b", {"moe_up 1024x2048 q4", "gemm_grouped 2048x512 q5", "gemm_mma 272x2048 bf16 logits"}),
         ("bonsai2-27b", {"inputs_hadamard", "gemm_mma 16480x5120 bf16+t2", "gemm_mma 248320x5120 t2 logits"}),
-        ("qwen38-27b-gguf", {"inputs_permute", "gemm_mma 34816x5120 q4_k swiglu", "weights_dequantise 5120x6144 q5_k"}),
+        ("qwen38-27b-gguf", {"gemm_mma 34816x5120 q4_k swiglu", "weights_dequantise 5120x6144 q5_k"}),
         ("qwen38-27b-nvfp4", {"gemm_mma 34816x5120 nvfp4 swiglu", "gemm_mma 5120x6144 fp8 add"}),
         ("gpt-oss-20b-gguf", {"attention_ring_store", "residual_add_branch", "attention_flash"}),
         ("gemma4-31b-gguf", {"attention_flash_wide", "gemm_mma 43008x5376 q4_0 swiglu", "residual_rescale"}),

@@ -70,6 +70,19 @@ def test_ragged_batches(hardware, key_heads, value_heads):
     check(hardware.open(), delta_net(key_heads, value_heads), passes)
 
 
+@pytest.mark.slow
+def test_a_tiled_output_has_the_same_bits_in_llama_cpps_order_of_heads(hardware):
+    """Steps, deferring steps and chunks, the last behind riders."""
+    delta, passes = delta_net(2, 6), [(33, 1, 2, 3, 1), (1, 1, 1, 1, 1), (1, 1, 0, 40, 0), (1, 0, 0, 0, 0)]
+    inputs = [random_inputs(delta, length, seed) for seed, length in enumerate(totals(passes))]
+    plain, tiled = (
+        np.concatenate(Layer(hardware.open(), replace(delta, tiled=tiled), passes).run(passes, inputs))
+        for tiled in (False, True)
+    )
+    by_head = plain.reshape(len(plain), delta.value_heads, -1)
+    assert np.array_equal(tiled.reshape(by_head.shape), by_head[:, [0, 3, 1, 4, 2, 5]])
+
+
 @pytest.mark.parametrize("shared_kib", [99, 163], ids=["a block for each head", "persistent blocks"])
 def test_a_sequence_has_the_same_bits_alone_as_with_pending_updates_and_as_a_rider(hardware, shared_kib):
     """The first four defer, ride with a prompt, go back to prompts, and are left too few to defer."""

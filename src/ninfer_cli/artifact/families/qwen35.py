@@ -32,6 +32,7 @@ from ninfer_cli.artifact.families.weights import (
     whole,
 )
 from ninfer_cli.artifact.quant.formats import Floats
+from ninfer_cli.artifact.quant.transforms import Permutation
 from ninfer_cli.base.validate import MAX_DIMENSION, Fields, UnsupportedError, as_size
 
 QWEN35, QWEN35_MOE = "Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"
@@ -189,6 +190,11 @@ def _attention_config(settings: Fields) -> dict[str, Any]:
 
 def _gguf_moe(own: Fields) -> dict[str, int]:
     return gguf_routed_sizes(own) | {"shared_expert_intermediate_size": own.size("expert_shared_feed_forward_length")}
+
+
+def tiled_heads(key_heads: int, value_heads: int, size: int) -> Permutation:
+    """The transform of a `gdn/output` whose columns have been left in GGUF's order of heads."""
+    return Permutation.of(expanded(transposed(key_heads, value_heads // key_heads), size).astype(np.float32))
 
 
 def _value_heads(config: Config) -> NDArray[np.int64]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ninfer_cli.artifact.families.schema import expanded, transposed
+from ninfer_cli.artifact.families.qwen35 import tiled_heads
 from ninfer_cli.artifact.ninfer.directory import Directory, TensorRecord, Use
 from ninfer_cli.artifact.quant.formats import BF16, GGUF_BLOCKS, INT32, T2, Floats, Format
 from ninfer_cli.artifact.quant.quantise import encode
@@ -43,7 +43,6 @@ def _signs(width: int, seed: int) -> Floats:
 
 
 def _tiled_heads(directory: Directory, width: int) -> Floats:
-    """Order the columns by the first value head of every key head, then the second of each, and so on."""
     config = directory.components["text"].config
     keys, size = config["linear_num_key_heads"], config["linear_value_head_dim"]
-    return expanded(transposed(keys, width // size // keys), size).astype(np.float32)
+    return tiled_heads(keys, width // size, size).columns.astype(np.float32)

@@ -143,7 +143,7 @@ class WatchedBackend:
 
     def delta_layer(self, delta: DeltaNet) -> Layer:
         layer = self._ops.delta_layer(delta)
-        if self._is_first(layer, "delta", delta.key_heads, delta.value_heads, delta.convolution.shape):
+        if self._is_first(layer, "delta", delta.key_heads, delta.value_heads, delta.convolution.shape, delta.tiled):
             self._twins[id(layer)] = self._reference.delta_layer(delta)
             self._twins[id(layer)].allocate(1)
         return layer

@@ -1,13 +1,13 @@
 // Gated DeltaNet's chunked scan: carries the state through a span's chunks, by the equations in delta/common.cuh.
 //
-// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HALF_STATE, STAGES.
+// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HALF_STATE, STAGES, TILED.
 // Grid: (HEAD_SIZE / BLOCK_VALUES, value heads, spans).
 //
 // Rows of the state do not affect one another, so a warp keeps 16 of them in its accumulators from the first chunk to
 // the last. Those are the M rows of all its MMAs, and each result is the next one's A operand without a shuffle, so
 // warps exchange nothing. Chunks arrive through a multistage cp.async pipeline.
 
-#include "delta/common.cuh"
+#include "delta/output.cuh"
 #include "delta/state.cuh"
 
 constexpr int BLOCK_VALUES = THREADS / WARP * MMA_M;
@@ -167,7 +167,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     prefetch(chunk);
   }
 
-  bf16* own_output = output + u64(span.first_row + g) * OUTPUT_WIDTH + head * HEAD_SIZE + first_value + column;
+  const int output_column = place_of(head) * HEAD_SIZE + first_value + column;
+  bf16* own_output = output + u64(span.first_row + g) * OUTPUT_WIDTH + output_column;
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
     cp_async_wait<STAGES - 2>();

@@ -1,7 +1,7 @@
 // Gated DeltaNet a token at a time: convolution, state update and gated norm.
 //
 // Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HISTORY, HALF_STATE, TOKENS (the maximum in a span), PENDING (the most
-// pending updates of a slot), PERSISTENT.
+// pending updates of a slot), PERSISTENT, TILED.
 // Grid: (tasks). A task is one value head of one span. Its block loads the state before the PDL wait.
 //
 // With one token the new state is stored. With more, they are an anchor and drafts: the state is left as it was, and
@@ -15,6 +15,7 @@
 // memory while it works on the current one.
 
 #include "delta/head_state.cuh"
+#include "delta/output.cuh"
 
 constexpr bool VERIFIES = TOKENS > 1;
 constexpr bool DEFERS = PENDING > 0;
@@ -241,7 +242,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, VERIFIES ? 1 : 2)
       const float4 four = load_as<float4>(step.outputs + lane_index() * 4);
       const float scale = rsqrtf(fmaf(warp_sum(dot(four, four)), 1.0f / HEAD_SIZE, eps));
       const float result = step.outputs[value] * scale * own_factor * step.parts[GATE][value];
-      output[(u64(span.first_row + token) * VALUE_HEADS + head) * HEAD_SIZE + value] = to_bf16(result);
+      output[(u64(span.first_row + token) * VALUE_HEADS + place_of(head)) * HEAD_SIZE + value] = to_bf16(result);
     }
     if (deferral.stores) {
       state.store(stored);

@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from ninfer_cli.artifact.families.qwen35 import LINEAR_ATTENTION, Qwen35Schema, delta_sizes, has_experts, moe_sizes
+from ninfer_cli.artifact.families.qwen35 import (
+    LINEAR_ATTENTION,
+    Qwen35Schema,
+    delta_sizes,
+    has_experts,
+    moe_sizes,
+    tiled_heads,
+)
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION
 from ninfer_cli.base.validate import Fields
 from ninfer_cli.model.config import (
@@ -47,6 +54,9 @@ class GatedDeltaNet:
             weights.matrix("value", values, hidden),
             weights.matrix("z", values, hidden),
         )
+        output = weights.matrix("output", hidden, values)
+        # The layer can write its heads in this order itself, which spares a launch.
+        tiled = output.transform == tiled_heads(config.key_heads, config.value_heads, config.value_size)
         self._layer = ops.delta_layer(
             DeltaNet(
                 key_heads=config.key_heads,
@@ -58,9 +68,10 @@ class GatedDeltaNet:
                 dt_bias=weights.values("dt_bias", config.value_heads),
                 norm=weights.values("norm", config.value_size),  # The one norm that has no +1.
                 eps=decoder.eps,
+                tiled=tiled,
             )
         )
-        self.output = ops.matrix(weights.matrix("output", hidden, values))
+        self.output = ops.matrix(output.stored if tiled else output)
 
     def mix(self, batch: ForwardBatch, hidden: Hidden) -> Rows:
         a, b, query, key, value, z = self._ops.linear(hidden, self._inputs)

@@ -58,6 +58,7 @@ class ScanOperation:
     value_heads: int
     taps: int
     state_fp16: bool = False
+    tiled: bool = False
     buckets = (LAST_BUCKET,)
 
     @property
@@ -69,13 +70,13 @@ class ScanOperation:
         return {"KEY_HEADS": self.key_heads, "VALUE_HEADS": self.value_heads, "TAPS": self.taps}
 
     def candidates(self, card: Card, bucket: int) -> dict[str, Kernel]:
-        kernels = {}
+        kernels, switches = {}, {"HALF_STATE": self.state_fp16, "TILED": self.tiled}
         for warps, stages in SCAN_CONFIGS:
             stage_bytes = 2 * _chunk_bytes(HEAD_SIZE) + _chunk_bytes(warps * WARP_VALUES) + CHUNK_FACTORS_BYTES
             shared_bytes = stages * stage_bytes
             if shared_bytes <= card.block_shared_bytes:
                 kernels[f"w{warps}-d{stages}"] = Kernel.of(
-                    "delta/scan", warps * WARP, shared_bytes, **self.sizes, HALF_STATE=self.state_fp16, STAGES=stages
+                    "delta/scan", warps * WARP, shared_bytes, **self.sizes, **switches, STAGES=stages
                 )
         return kernels
 
@@ -111,7 +112,7 @@ class DeltaLayer:
         self._dispatcher = dispatcher
         self._spec = spec
         state_fp16 = workspace.config.numerics.gdn_state_fp16
-        self._scan = ScanOperation(spec.key_heads, spec.value_heads, taps, state_fp16)
+        self._scan = ScanOperation(spec.key_heads, spec.value_heads, taps, state_fp16, spec.tiled)
         self._index = index
         self.heads = spec.value_heads
         self._weights = [workspace.constant(values) for values in (spec.convolution, -np.exp(spec.a_log), spec.dt_bias)]
@@ -123,14 +124,14 @@ class DeltaLayer:
         )
 
         sizes, stateful = self._scan.sizes, {**self._scan.sizes, "HALF_STATE": state_fp16}
-        step_sizes = {**stateful, "HISTORY": rows}
+        step_sizes = {**stateful, "HISTORY": rows, "TILED": spec.tiled}
         self._step = StepKernel.of(workspace.card, step_sizes, 1)
         self._verify = StepKernel.of(workspace.card, step_sizes, 1 + workspace.config.drafts)
         self._deferring_step = StepKernel.of(workspace.card, step_sizes, 1, max_pending(workspace.config))
         self.commit_kernel = Kernel.of("delta/commit", THREADS, **stateful)
         prepare_threads = (2 + spec.value_heads // spec.key_heads) * PREPARE_PART_THREADS
         self._prepare = Kernel.of("delta/prepare", prepare_threads, PREPARE_SHARED_BYTES, **sizes, HISTORY=rows)
-        self._finish = Kernel.of("delta/finish", THREADS, **sizes)
+        self._finish = Kernel.of("delta/finish", THREADS, **sizes, TILED=spec.tiled)
 
     @property
     def updates(self) -> Pointer:

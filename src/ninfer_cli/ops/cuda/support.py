@@ -18,6 +18,7 @@ OF_A_TABLE = frozenset({"scale", "soft_cap"})
 """These three are the steps of an epilogue that each use of a matrix has. A table is the embedding or the head."""
 IMPLEMENTED: dict[type, Collection[str]] = {
     Attention: {"causal", "window", "amplitude", "biases", "score_scale", "value_norm", "sinks", "latent"},
+    DeltaNet: {"tiled"},
     Latent: {"query_norm", "query_up"},
     Moe: {"shared", "shared_score", "activation", "routing", "expert_biases", "norms", "epilogue"},
     Routing: {"logit_bias", "sigmoid", "selection_bias", "groups", "normalises", "scales"},

@@ -74,7 +74,10 @@ class DeltaLayer:
         return read / np.float32(math.sqrt(delta.key_size))
 
     def _gated(self, read: Floats, z: Floats) -> Floats:
-        return rms_norm(read, self.delta.norm, self.delta.eps).reshape(z.shape) * silu(z)
+        delta = self.delta
+        gated = rms_norm(read, delta.norm, delta.eps) * silu(z).reshape(read.shape)
+        by_key_head = gated.reshape(len(z), delta.key_heads, -1, delta.value_size)
+        return (by_key_head.swapaxes(1, 2) if delta.tiled else by_key_head).reshape(z.shape)
 
     def _convolve(self, history: Floats, channels: Floats) -> Floats:
         """The causal convolution and its SiLU. `history` moves on to the last inputs."""

@@ -17,6 +17,7 @@ from ninfer_cli.artifact.synthetic import config_35b
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model
 from ninfer_cli.ops.config import BackendConfig
+from ninfer_cli.ops.cuda.gemm.transforms import PERMUTE
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.golden.models import CONFIGS
 from tests.model.drafters.drafting import on_every_backend, started
@@ -24,7 +25,7 @@ from tests.ops.cuda.support.hadamard import BLOCK, had
 from tests.ops.cuda.support.probe import LIBRARY_TOKENS, Probe, prompt
 from tests.ops.cuda.support.rounding import to_bf16
 from tests.ops.cuda.support.weights import from_planes, random_matrix
-from tests.support.backends import REFERENCE, rms
+from tests.support.backends import REFERENCE, Driver, rms
 from tests.support.random_models import random_artifact
 
 SIGNS, COLUMNS = "hadamard_signs", "input_columns"
@@ -106,6 +107,23 @@ def test_a_rotated_twin_gives_the_logits_and_drafts_of_the_original(backend):
 
     for actual, expected in zip(run(backend, twins()[1]), run(REFERENCE, twins()[0]), strict=True):
         assert rms(actual - expected) <= (1e-4 if backend.fp32 else 0.03) * rms(expected)
+
+
+@on_every_backend
+def test_deltanet_itself_writes_its_heads_for_a_matrix_in_llama_cpps_order(backend):
+    """Only the first layer's matrix is in that order, as in a file whose formats change from layer to layer."""
+    config = CONFIGS["qwen35"] | {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+    base, name = random_artifact(config, "bf16"), "text/layers/0/gdn/output"
+    columns = np.arange(6 * 128).reshape(6, 128)[[0, 3, 1, 4, 2, 5]].ravel()
+    twin = Rebuilt(base)
+    twin.bind(name, BF16, base.parameter(name, (config["hidden_size"], len(columns))).decode()[:, columns])
+    twin.use(name, input_columns=columns)
+    logits = []
+    for artifact in (base, twin.artifact()):
+        with backend.runtime(artifact) as runtime:
+            logits.append(Driver(runtime).logits(range(7), [5, 1, 1]))
+            assert backend.fp32 or PERMUTE not in runtime.backend.ops.workspace.kernels
+    backend.assert_logits(*logits)
 
 
 @pytest.mark.parametrize("tokens", [3, pytest.param(LIBRARY_TOKENS, marks=pytest.mark.slow)])
