@@ -1,6 +1,7 @@
 """Tile configs of `gemm/wgmma.cu`, and a cost model that is fitted to a sweep on an H100."""
 
 from dataclasses import dataclass
+from functools import cache
 from math import gcd
 from typing import NamedTuple
 
@@ -104,6 +105,7 @@ def shrink_wgmma(card: Card, plan: WgmmaPlan, tokens: int) -> WgmmaPlan:
     return _plan(card, plan.shape, config, plan.split_k) or plan
 
 
+@cache
 def _plan(card: Card, shape: MatrixShape, config: WgmmaConfig, split_k: int) -> WgmmaPlan | None:
     block_bytes = (card.block_shared_bytes + BLOCK_OVERHEAD_BYTES) // config.blocks_per_sm
     budget = block_bytes - BLOCK_OVERHEAD_BYTES - SMEM_OVERHEAD_BYTES
