@@ -1,7 +1,7 @@
 """The pre-norm decoder that every family builds on. Each layer has a token mixer, and a SwiGLU MLP or an MoE."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
@@ -13,6 +13,7 @@ from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.base.validate import Fields
 from ninfer_cli.model.config import POSITION_AXES, AttentionConfig, DecoderConfig, MoeConfig
 from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
+from ninfer_cli.model.repeats import distinct_layers, storage
 from ninfer_cli.ops.protocol import (
     NO_EPILOGUE,
     Attention,
@@ -38,12 +39,16 @@ class Weights:
 
     artifact: Artifact
     prefix: str
+    storages: list[object] = field(default_factory=list)
+    """How each matrix that has been asked for is stored, here or `under` this."""
 
     def under(self, name: str) -> "Weights":
-        return Weights(self.artifact, f"{self.prefix}/{name}")
+        return Weights(self.artifact, f"{self.prefix}/{name}", self.storages)
 
     def matrix(self, name: str, rows: int, columns: int) -> Parameter:
-        return self.artifact.parameter(f"{self.prefix}/{name}", (rows, columns))
+        parameter = self.artifact.parameter(f"{self.prefix}/{name}", (rows, columns))
+        self.storages.append(storage(parameter))
+        return parameter
 
     def swiglu(self, name: str, hidden: int, inner: int) -> Expert:
         gate, up = self.matrix(f"{name}/gate", inner, hidden), self.matrix(f"{name}/up", inner, hidden)
@@ -191,7 +196,9 @@ class Decoder:
         self.vocab_size = config.vocab_size
         self.native_context = config.native_context
         self._ops, self._weights, self._config = ops, weights, config
-        self._blocks = [family.layer(ops, weights.under(f"layers/{n}"), config, config.mixers[n]) for n in self.layers]
+        layers = [(Weights(weights.artifact, f"{weights.prefix}/layers/{n}"), config.mixers[n]) for n in self.layers]
+        self._blocks = [family.layer(ops, own, config, mixer) for own, mixer in layers]
+        self._distinct = distinct_layers([(mixer, own.storages) for own, mixer in layers])
         last_norm = "final_norm" if count is None else f"layers/{self.layers.stop}/input_norm"
         self.input_norm = self._blocks[0].input_norm
         self._next_norms = [block.input_norm for block in self._blocks[1:]]
@@ -217,9 +224,9 @@ class Decoder:
     def forward(self, batch: ForwardBatch, hidden: Hidden | None = None) -> Hidden:
         if hidden is None:
             hidden = self._ops.embed(batch, self._first_table, self.input_norm)
-        for block, next_norm, taps in zip(self._blocks, self._next_norms, self._taps, strict=True):
-            hidden = block.forward(batch, hidden, next_norm)
-            for index, count in taps:
+        for layer in self._distinct if self._ops.is_abridged(batch) else range(len(self._blocks)):
+            hidden = self._blocks[layer].forward(batch, hidden, self._next_norms[layer])
+            for index, count in self._taps[layer]:
                 self._ops.keep_features(hidden, index, count)
         return hidden
 

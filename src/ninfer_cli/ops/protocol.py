@@ -245,6 +245,9 @@ class Ops(Protocol):
 
     def moe_layer(self, moe: Moe) -> Layer: ...
 
+    def is_abridged(self, batch: ForwardBatch) -> bool:
+        """Whether the pass is only being planned, and may leave out layers that repeat earlier ones."""
+
     def embed(self, batch: ForwardBatch, table: Matrix, norm: Norm) -> Hidden:
         """Start the residual stream. Every pass begins with this."""
 

@@ -200,11 +200,12 @@ class DeltaCommitter:
         self._layers = layers if _update_rows(workspace.config) else []
 
     def dry_run(self) -> None:
+        self._addresses()
         self._launch(NULL, 1)
 
     def start(self) -> None:
         if self._layers:
-            table = np.array([(layer.states.pointer, layer.updates) for layer in self._layers], np.int64)
+            table = np.array(self._addresses(), np.int64)
             self._workspace.device.upload(self._table, table.reshape(-1).view(np.uint8))
             self._workspace.device.mark()()
 
@@ -212,6 +213,10 @@ class DeltaCommitter:
         """Each commit is (slot, the row of its first update, how many to apply)."""
         if self._layers and commits:
             self._launch(staging.send_list(np.array(commits, np.int32)), len(commits))
+
+    def _addresses(self) -> list[tuple[Pointer, Pointer]]:
+        """In a dry run, this reserves each layer's updates."""
+        return [(layer.states.pointer, layer.updates) for layer in self._layers]
 
     @property
     def _table(self) -> Pointer:

@@ -1,6 +1,7 @@
 """What follows the last layer on the last stage: the output head, the sampler, the scorer and any drafter."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,7 @@ from ninfer_cli.gpu.device import NULL, Pointer, host_buffer
 from ninfer_cli.ops.batch import MAX_DRAFTS, Batch, Logprobs
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.configs import FEW_TOKENS, MAX_DECODE_TOKENS
-from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
+from ninfer_cli.ops.cuda.gemm.configs.select import CUBLAS_ABOVE, M_SUB_BUCKETS
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.ops import LOGITS_ROWS
 from ninfer_cli.ops.cuda.readout import Reader
@@ -32,7 +33,7 @@ class OutputHead:
     def dry_run(self, earlier_stages: Callable[[PassShape], Hidden | None]) -> None:
         """Meet every kernel and each scratch buffer's largest use. `earlier_stages` makes their part of a pass."""
         workspace, outputs = self._stage.workspace, []
-        for shape in _extreme_shapes(workspace.config):
+        for shape in _abridged(list(_extreme_shapes(workspace.config))):
             inputs = Inputs.at(NULL, shape)
             outputs.append(hidden := self._launch(inputs, earlier_stages(shape)))
             self.sampler.logprobs(inputs)
@@ -150,6 +151,17 @@ def _extreme_shapes(config: BackendConfig) -> Iterator[PassShape]:
         if fitting := [(spans * size, size, spans) for spans, size in rounds if spans * size <= tokens]:
             tokens, size, spans = max(fitting)
             yield PassShape(spans, tokens, size, tokens, verifies=True)
+
+
+def _abridged(shapes: list[PassShape]) -> list[PassShape]:
+    """Leave all layers to three passes, from which each learns its place and each matrix its successor.
+
+    The longest prefill also gives every W8A8 matrix its smoothing factors, provided that it is long enough.
+    """
+    longest = max(shapes, key=lambda shape: shape.longest)
+    if longest.tokens <= CUBLAS_ABOVE:
+        return shapes
+    return [shapes[0], *(replace(shape, abridged=True) for shape in shapes[1:-1]), longest, shapes[-1]]
 
 
 def _drafting_shapes(config: BackendConfig) -> Iterator[tuple[PassShape, int]]:

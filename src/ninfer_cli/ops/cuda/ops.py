@@ -116,6 +116,9 @@ class CudaOps:
         layer = MoeLayer(self.workspace, self.dispatcher, self.gemms, moe, weights, cache)
         return BranchedMoe(self.workspace, self.gemms, moe, layer, shared) if moe.norms and shared else layer
 
+    def is_abridged(self, batch: Inputs) -> bool:
+        return batch.shape.abridged
+
     def embed(self, batch: Inputs, table: AnyMatrix, norm: Norm) -> Hidden:
         return self.gemms.embed(batch, self.upcoming, table, norm)
 

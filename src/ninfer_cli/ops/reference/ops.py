@@ -118,6 +118,9 @@ class ReferenceOps:
     def moe_layer(self, moe: Moe) -> MoeLayer:
         return MoeLayer(moe, self.matrix)
 
+    def is_abridged(self, batch: Batch) -> bool:
+        return False
+
     def embed(self, batch: Inputs, table: Matrix, norm: Norm) -> Hidden:
         ids = [id for span in batch.spans for id in self.token_ids(span.slot, span.tokens)]
         residual = finished(table.epilogue, table[0].values[ids])

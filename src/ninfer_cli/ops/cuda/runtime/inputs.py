@@ -53,6 +53,8 @@ class PassShape:
     """The spans of one token that come before all longer ones, if there are any. They take the decode kernels."""
     context: int = 0
     """A power of two that no span but a rider ends after. It is 0 unless a span has `MIN_WIDE_TOKENS` tokens."""
+    abridged: bool = False
+    """Whether it is of a dry run that needs each kind of layer only once."""
 
     @classmethod
     def of(cls, batch: Batch, targets: int = 0, verifies: bool = False) -> "PassShape":
