@@ -124,10 +124,12 @@ class MmaPlan:
         return L2Prefetch(weights + offset, runs if lines else 0, lines, strip_bytes)
 
 
+@cache
 def main_segment(shape: MatrixShape) -> Segment:
     return max(shape.segments, key=shape.segment_bytes)
 
 
+@cache
 def main_index(shape: MatrixShape) -> int:
     return shape.segments.index(main_segment(shape))
 

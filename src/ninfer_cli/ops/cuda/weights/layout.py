@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 
 import ml_dtypes
@@ -33,6 +33,7 @@ def tile_bytes(format: Format) -> int:
     return range_bytes(format, HEADER_TILES) // HEADER_TILES
 
 
+@cache
 def staged_bytes(format: Format, rows: int, columns: int) -> int:
     """Returns the bytes that a `RowSource.read` of these rows fills."""
     return format.planes_bytes(rows, columns) + (rows * DIVISOR_BYTES if format == NVFP4 else 0)
