@@ -164,6 +164,9 @@ class WatchedBackend:
         self.towers = TwinTowers(self._backend, weights, max_tokens)
         return self.towers.on_gpu
 
+    def is_abridged(self, batch: Inputs) -> bool:
+        return self._ops.is_abridged(batch)
+
     def embed(self, batch: Inputs, table: AnyMatrix, norm: Norm) -> Hidden:
         if not self.watching:
             return self._ops.embed(batch, table, norm)
