@@ -62,6 +62,17 @@ def test_a_driver_without_a_gpu(monkeypatch):
     assert_refused(NoGpuError, "CUDA_ERROR_NO_DEVICE.*CUDA_VISIBLE_DEVICES")
 
 
+def test_pinned_memory_goes_to_its_caller_though_another_thread_pins_meanwhile():
+    class Interleaved(list):
+        def append(self, memory):
+            self.extend([memory, SimpleNamespace(ptr=0)])
+
+    device, runtime = object.__new__(CudaDevice), SimpleNamespace(setDevice=int, hostAllocMapped=2)
+    cuda = SimpleNamespace(runtime=runtime, PinnedMemory=lambda size, flags: SimpleNamespace(ptr=4096))
+    vars(device).update(_index=0, _registers=False, _held=Interleaved(), _cuda=cuda)
+    assert device.mapped(64) == 4096
+
+
 def test_no_bindings(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     assert_refused(NoGpuError, r"not installed.*pip install '\.\[cuda13\]'")

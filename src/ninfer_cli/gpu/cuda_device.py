@@ -142,8 +142,8 @@ class CudaDevice:
         """With unified addressing, the host's pointer is valid on the device."""
         if self._registers and MIN_REGISTERED <= size <= free_host_bytes():
             with suppress(self._cuda.runtime.CUDARuntimeError, OSError):
-                self._held.append(RegisteredMemory(self._cuda.runtime, size, THREADS))
-                return Pointer(self._held[-1].ptr)
+                self._held.append(memory := RegisteredMemory(self._cuda.runtime, size, THREADS))
+                return Pointer(memory.ptr)
         memory = self._pin(size, self._cuda.runtime.hostAllocMapped)
         return None if memory is None else Pointer(memory.ptr)
 
@@ -266,13 +266,13 @@ class CudaDevice:
         if size > WSL_MAX_PINNED and under_wsl():
             return None
         try:
-            self._held.append(self._cuda.PinnedMemory(size, flags))
+            self._held.append(memory := self._cuda.PinnedMemory(size, flags))
         except self._cuda.runtime.CUDARuntimeError as error:
             if not self._warned_of_pinning:
                 log.warning("cannot pin %s bytes of host memory, so copies will be slower: %s", f"{size:,}", error)
             self._warned_of_pinning = True
             return None
-        return self._held[-1]
+        return memory
 
     def _event_after(self, stream: Any) -> Any:
         event = self._cuda.Event(disable_timing=True)
@@ -289,8 +289,8 @@ class CudaDevice:
 
     @cached_property
     def _side_stream(self) -> Any:
-        self._held.append(self._cuda.Stream(non_blocking=True))
-        return self._held[-1]
+        self._held.append(stream := self._cuda.Stream(non_blocking=True))
+        return stream
 
     @cached_property
     def _cublas(self) -> Cublas:
