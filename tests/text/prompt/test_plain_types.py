@@ -48,6 +48,25 @@ def test_the_prompt_is_that_of_the_plain_spelling(parameters, form):
     assert (given, "cut" in given) == (plain, True)
 
 
+def prompt_with(form, parameter):
+    tool = {"name": "f", "parameters": {"type": "object", "properties": {"x": parameter}, "required": ["x"]}}
+    return Frontend(far_text.resources(form, True).get).template.render(from_prompt("Hi", [tool])).text
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("form", ["gemma", "harmony"])
+def test_an_enum_or_an_object_that_may_be_null_says_so(form):
+    assert "null" in prompt_with(form, {"type": ["string", "null"], "enum": ["c", "f", None]})
+    assert "null" in prompt_with(form, {"type": ["object", "null"], "properties": {"a": {"type": "string"}}})
+
+
+@pytest.mark.llama_cpp
+def test_gemma_is_not_shown_the_keywords_of_a_free_object_as_its_members():
+    free = {"type": "object", "additionalProperties": True}
+    for parameter in (free, {"anyOf": [free, {"type": "null"}], "default": None}):
+        assert "additionalProperties" not in prompt_with("gemma", parameter)
+
+
 @pytest.mark.parametrize("reference", ["#", "#/$defs/0", "#/$defs/absent", "#/type", 7, ["#"]])
 def test_references_that_recur_multiply_or_lead_nowhere_stay_small(reference):
     levels = {

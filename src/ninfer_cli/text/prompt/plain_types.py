@@ -43,8 +43,11 @@ class PlainTypes:
                 nullable = {"nullable": True} if len(choices) > 1 else {}
                 return self._plain(others[0] | _without(schema, key) | nullable, inside, depth + 1)
         plain = schema | _one_type(schema)
-        if members := properties(schema):
+        is_object = plain.get("type") == "object"
+        if (members := properties(schema)) or is_object:  # Without any, Gemma's would list the keywords as members.
             plain["properties"] = {key: self._plain(one, inside, depth + 1) for key, one in members.items()}
+        if plain.get("nullable") is True and (is_object or "enum" in plain):  # There gpt-oss's ignores `nullable`.
+            plain["description"] = f"{plain.get('description') or ''} May be null.".lstrip()
         if "items" in schema:
             plain["items"] = self._plain(schema["items"], inside, depth + 1)
         return plain
