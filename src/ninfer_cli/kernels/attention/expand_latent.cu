@@ -1,6 +1,7 @@
 // Multiplies one slice of a latent cache out into every head's keys and values, as pages for the prefill kernels.
 //
-// Parameters: KV_HEADS (all heads), HEAD_SIZE, KV (Bf16Kv), RING_PAGES (0), LATENT (its size), ROTATED, STAGES.
+// Parameters: KV_HEADS (all heads), HEAD_SIZE, KV (Bf16Kv), RING_PAGES (0), LATENT (its size), ROTATED, STAGES,
+// K_UNROLL (of the two MMA steps in a stage).
 // Grid: (heads * 2 planes, the slice's keys / BLOCK_KEYS, spans). A warp takes 16 keys, and all columns of a plane.
 //
 // Both matrices are dequantised. A head's `key_up` is [LATENT][PLAIN], and its `value_up` is [HEAD_SIZE][LATENT].
@@ -62,7 +63,7 @@ struct Expansion {
       __syncthreads();
       load_async(pipeline[(step + STAGES - 1) % STAGES], step + STAGES - 1);
       const Stage& stage = pipeline[step % STAGES];
-#pragma unroll
+#pragma unroll K_UNROLL
       for (int k = 0; k < STAGE_K; k += MMA_K) {
         u32 latents[4];
         load_a_fragment(latents, stage.latents + warp_index() * MMA_M, k);

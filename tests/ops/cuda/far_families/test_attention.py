@@ -140,7 +140,7 @@ def test_a_small_latent_without_a_compressed_query(hardware):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("limits", [(36, 99), TURING, HOPPER], ids=["80", "75", "90"])
+@pytest.mark.parametrize("limits", [(36, 99), (4, 96, 70), TURING, HOPPER], ids=["80", "70", "75", "90"])
 @pytest.mark.parametrize("sizes", [(2, 160, 32, 32, 64, 64), (3, 64, 16, 32, 48, 0)], ids=["compressed", "plain"])
 def test_long_spans_attend_to_expanded_latents(hardware, monkeypatch, limits, sizes):
     """Contexts take several slices, of even and odd counts of pages, alone, side by side and behind riders."""

@@ -7,6 +7,7 @@ share a context, it pays to expand it, a slice at a time, for the kernels of ord
 from collections.abc import Sequence
 
 from ninfer_cli.gpu.device import Argument, Kernel, Pointer
+from ninfer_cli.gpu.tiers import VOLTA
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.cuda.attention.codecs import OPERANDS
 from ninfer_cli.ops.cuda.attention.configs import MMA_M, AttentionShape
@@ -52,6 +53,7 @@ class ExpandedAttention:
             **geometry.cache_parameters,
             LATENT=latent,
             STAGES=stages,
+            K_UNROLL=1 if workspace.card.tier == VOLTA else 2,  # Volta's MMA takes many registers for itself.
         )
 
     def suits(self, shape: PassShape) -> bool:
