@@ -107,7 +107,8 @@ class CudaDevice:
         self._cache = KernelCache(self.card.capability, tier=self.card.tier)
         self._functions: dict[Kernel, Any] = {}
         self._held: list[Any] = []
-        self._warned_of_pinning = False
+        self._pinning_warning = threading.Lock()
+        """The thread that warns takes this for good."""
         self._given_out: WeakSet[Callable[[], None]] = WeakSet()
         """The graphs and marks that callers hold."""
         self._pdl_attribute = self._driver.CUlaunchAttribute()
@@ -268,9 +269,8 @@ class CudaDevice:
         try:
             self._held.append(memory := self._cuda.PinnedMemory(size, flags))
         except self._cuda.runtime.CUDARuntimeError as error:
-            if not self._warned_of_pinning:
+            if self._pinning_warning.acquire(blocking=False):
                 log.warning("cannot pin %s bytes of host memory, so copies will be slower: %s", f"{size:,}", error)
-            self._warned_of_pinning = True
             return None
         return memory
 
