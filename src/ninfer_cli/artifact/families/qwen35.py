@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -192,6 +193,7 @@ def _gguf_moe(own: Fields) -> dict[str, int]:
     return gguf_routed_sizes(own) | {"shared_expert_intermediate_size": own.size("expert_shared_feed_forward_length")}
 
 
+@cache
 def tiled_heads(key_heads: int, value_heads: int, size: int) -> Permutation:
     """The transform of a `gdn/output` whose columns have been left in GGUF's order of heads."""
     return Permutation.of(expanded(transposed(key_heads, value_heads // key_heads), size).astype(np.float32))

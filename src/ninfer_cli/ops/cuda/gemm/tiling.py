@@ -129,7 +129,6 @@ def main_segment(shape: MatrixShape) -> Segment:
     return max(shape.segments, key=shape.segment_bytes)
 
 
-@cache
 def main_index(shape: MatrixShape) -> int:
     return shape.segments.index(main_segment(shape))
 
