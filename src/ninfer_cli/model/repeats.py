@@ -13,9 +13,9 @@ def storage(parameter: Parameter) -> object:
 
 
 def distinct_layers(kinds: Sequence[object]) -> list[int]:
-    """Return the first layer of each kind after each kind, with the one before it, and the last layer.
+    """Return the indices of each new pair of neighbouring kinds of layer, and that of the last layer.
 
-    A layer's predecessor counts, as it decides the form in which the residual stream arrives.
+    Pairs count because a layer's predecessor decides the form in which the residual stream arrives.
     """
     seen, kept = [], {len(kinds) - 1}
     for index, pair in enumerate(pairwise([None, *kinds])):

@@ -154,9 +154,10 @@ def _extreme_shapes(config: BackendConfig) -> Iterator[PassShape]:
 
 
 def _abridged(shapes: list[PassShape]) -> list[PassShape]:
-    """Leave all layers to three passes, from which each learns its place and each matrix its successor.
+    """Mark the dry runs that may skip repeated layers. Three still need every layer.
 
-    The longest prefill also gives every W8A8 matrix its smoothing factors, provided that it is long enough.
+    The first records the order of MoE layers, and the last which matrix each GEMM prefetches. The longest prefill gives
+    every W8A8 matrix its smoothing factors. If it is too short for W8A8, no run skips a layer.
     """
     longest = max(shapes, key=lambda shape: shape.longest)
     if longest.tokens <= CUBLAS_ABOVE:

@@ -81,7 +81,7 @@ class LatentLayer:
         return output
 
     def _absorb(self, inputs: Inputs, query: Rows, rotation: Sequence[Argument], output: Rows) -> None:
-        """Attend with as many of the first rows as `inputs` has tokens. `output` may be where `query` is."""
+        """MLA with `key_up` absorbed into the first `inputs.shape.tokens` queries. `output` may alias `query`."""
         tokens = inputs.shape.tokens
         latents = self._workspace.rows(Scratch.LATENT_QUERIES, tokens, self._key_up.width)
         self._key_up.multiply(Rows(query.pointer, tokens, query.width, query.stride), latents)

@@ -155,7 +155,7 @@ class MoeLayer:
         return self.add_to(hidden.residual, hidden, hidden, norm, self.pick(hidden.normed.tokens))
 
     def pick(self, tokens: int) -> GroupedPlan | None:
-        """It comes before the layer's dense GEMMs pick theirs, as autotuning times a call for its first pick."""
+        """Choose the experts' config. Call it before any GEMM, as autotuning credits a call to its first pick."""
         return self._dispatcher.pick(self._operation, tokens)
 
     def add_to(

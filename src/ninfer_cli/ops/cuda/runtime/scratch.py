@@ -39,7 +39,7 @@ class Scratch(Enum):
     RING_OVERFLOW = "The KV pages of long spans in a layer with a sliding window."
     LATENT_QUERIES = "Latent attention's normalised query, and then its queries as latents or a slice of its heads."
     LATENT_HEADS = "Its queries once they are projected up, and then each head's output."
-    VALUE_UP = "Its dequantised matrix for values. That for keys is in TRANSIENT."
+    VALUE_UP = "Latent attention's dequantised `value_up`, while its `key_up` is in TRANSIENT."
     DELTA_FACTORS = "DeltaNet's solved chunks."
     DELTA_UPDATES = "One for each DeltaNet layer: a verifying pass's updates or pending ones, until they are applied."
     DELTA_LAYERS = "The addresses of each DeltaNet layer's states and records. Written once."
