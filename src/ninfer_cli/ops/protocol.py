@@ -124,6 +124,11 @@ class Attention:
     latent: Latent | None = None
     """With this, `attend` ignores the values that it is given."""
 
+    @property
+    def score_factor(self) -> float:
+        """`score_scale`, or its default."""
+        return self.head_size**-0.5 if self.score_scale is None else self.score_scale
+
 
 @dataclass(frozen=True)
 class DeltaNet:

@@ -75,7 +75,7 @@ class CudaTower:
         self._gemms = GemmLauncher(workspace, SingleConfigDispatcher(lender.card))
         padded_size = round_up(size, HEAD_ALIGNMENT)
         self._attention_shape = AttentionShape(weights.heads, weights.heads, padded_size, causal=False)
-        self._attention = FlashAttention(workspace, Dispatcher(lender.card), self._attention_shape)
+        self._attention = FlashAttention(workspace, Dispatcher(lender.card), self._attention_shape, padded_size**-0.5)
         self._pages = workspace.constant(np.arange(ceil_div(max_patches, PAGE_TOKENS), dtype=np.int32))
         self._frequencies = workspace.constant(weights.frequencies)
         self._positions = workspace.constant(weights.positions)

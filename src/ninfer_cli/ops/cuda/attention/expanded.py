@@ -38,9 +38,7 @@ class ExpandedAttention:
         size, latent = self._value_up.rows // spec.heads, spec.head_size - spec.rotated
         self._fits = self._key_up.matrix.shape.columns + spec.rotated == size <= MAX_HEAD_SIZE and latent % STAGE_K == 0
         self._geometry = geometry = AttentionShape(spec.heads, spec.heads, size)
-        self._flash = FlashAttention(
-            workspace, dispatcher, geometry, spec.score_scale or spec.head_size**-0.5, spec.sinks
-        )
+        self._flash = FlashAttention(workspace, dispatcher, geometry, spec.score_factor, spec.sinks)
         sizes = {**geometry.parameters, "ROTATED": spec.rotated}
         self._rotate = Kernel.of("attention/rotate_queries", ROTATE_THREADS, spec.rotated * FP32_BYTES, **sizes)
         stage_bytes = OPERANDS.tile_bytes(STAGE_K, BLOCK_KEYS + size)

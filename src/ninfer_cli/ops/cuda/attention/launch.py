@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
-from math import e, log2, sqrt
+from math import e, log2
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -83,7 +83,7 @@ class FlashAttention:
         workspace: Workspace,
         dispatcher: Dispatcher,
         geometry: AttentionShape,
-        score_scale: float | None = None,
+        score_factor: float,
         sinks: Floats | None = None,
         parameters: tuple[tuple[str, int], ...] = (),
     ) -> None:
@@ -91,7 +91,7 @@ class FlashAttention:
         self._workspace = workspace
         self._dispatcher = dispatcher
         self._geometry = geometry
-        self._scale = log2(e) / sqrt(geometry.head_size) if score_scale is None else log2(e) * score_scale
+        self._scale = log2(e) * score_factor
         self._sinks = None if sinks is None else workspace.constant(sinks)
         self._parameters = parameters
 
@@ -207,7 +207,7 @@ class AttentionLayer:
         self._by_index = by_index
         geometry = AttentionShape(spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0)
         self._geometry = geometry
-        self._flash = FlashAttention(workspace, dispatcher, geometry, spec.score_scale, spec.sinks)
+        self._flash = FlashAttention(workspace, dispatcher, geometry, spec.score_factor, spec.sinks)
         self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
         self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
         self._biases = None if spec.biases is None else workspace.constant(spec.biases)

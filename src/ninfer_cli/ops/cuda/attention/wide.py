@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
-from math import gcd, sqrt
+from math import gcd
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel
@@ -72,10 +72,8 @@ class WideFlashAttention(FlashAttention):
         _check(spec, geometry.head_size, workspace.config.numerics.kv_dtype)
         if geometry.head_size > MAX_HEAD_SIZE:
             self._max_splits = min(max(workspace.card.sm_count // spec.kv_heads, self._max_splits), MAX_WIDE_SPLITS)
-        scale = 1 / sqrt(spec.head_size) if spec.score_scale is None else spec.score_scale
-        super().__init__(
-            workspace, dispatcher, geometry, scale, spec.sinks, (("ROTATED", self._rotated), ("PLAIN", plain))
-        )
+        parameters = (("ROTATED", self._rotated), ("PLAIN", plain))
+        super().__init__(workspace, dispatcher, geometry, spec.score_factor, spec.sinks, parameters)
 
     def _config(self, shape: PassShape) -> WideConfig:
         decode = shape.longest <= MAX_DECODE_TOKENS
