@@ -15,7 +15,7 @@ from weakref import WeakSet
 import numpy as np
 
 from ninfer_cli.base.errors import GpuError, NinferError, NoGpuError
-from ninfer_cli.base.memory import MIB, free_host_bytes
+from ninfer_cli.base.memory import MIB, free_host_bytes, gc_paused
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.gpu.compile.cache import KernelCache
 from ninfer_cli.gpu.compile.nvrtc import compiler_version
@@ -301,6 +301,7 @@ class CudaDevice:
         return CublasLt(self._stream.ptr, self.allocate(WORKSPACE_BYTES))
 
 
+@gc_paused()
 def _import_cupy() -> Any:
     try:
         with warnings.catch_warnings():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.base.memory import gc_paused
 from ninfer_cli.engine.autotune.slicing import ModelSlice, slice_model
 from ninfer_cli.engine.autotune.workloads import WorkloadSet, workloads_for
 from ninfer_cli.gpu.device import Card, Device
@@ -57,6 +58,7 @@ class TuningPlan:
     """A digest of the buckets and candidates of each operation in the model, by its key."""
 
 
+@gc_paused()
 def plan_tuning(artifact: Artifact, device: Device, scope: TuningScope) -> TuningPlan:
     model = slice_model(artifact)
     # Choices are kept for later engines, so a bucket is measured at its own ends, whatever this engine's sizes.

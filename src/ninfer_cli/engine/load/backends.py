@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NoGpuError
-from ninfer_cli.base.memory import MIB, free_host_bytes, gc_paused
+from ninfer_cli.base.memory import MIB, free_host_bytes
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.options import MAX_DEFAULT_SLOTS, RuntimeOptions
 from ninfer_cli.gpu.device import Device
@@ -85,7 +85,6 @@ def _cpu(options: RuntimeOptions, no_gpu: str | None = None) -> BackendFactory:
     return BackendFactory(ReferenceBackend, CPU_PREFILL_CHUNK, "memory to run on the CPU", no_gpu=no_gpu)
 
 
-@gc_paused()
 def gpu_factory(
     options: RuntimeOptions, artifact: Artifact, progress: Progress, open_device: Callable[[int], Device] | None = None
 ) -> BackendFactory:
