@@ -21,6 +21,7 @@ from ninfer_cli.artifact.gguf.header import EndedError, parse_header
 from ninfer_cli.artifact.hub.catalogue import Converted, Published, content_sha256
 from ninfer_cli.artifact.hub.download import Repository
 from ninfer_cli.artifact.hub.inventory import holdings
+from ninfer_cli.artifact.hub.kept import kept_models
 from ninfer_cli.artifact.hub.resolve import Needs, find, resolve
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.errors import NinferError
@@ -260,6 +261,17 @@ def test_fetching_one_sidecar_leaves_an_outdated_other_for_pull(ninfer, hub, wit
     del hub.files["mmproj-F16.gguf"], hub.files["mmproj-F32.gguf"]
     ninfer.succeeds("pull", Q4)
     assert (drafter.read_bytes(), list(drafter.parent.glob("mmproj*"))) == (b"better drafter", [])
+
+
+@pytest.mark.parametrize("arrived", range(3))
+def test_an_update_is_not_here_without_its_sidecars(ninfer, hub, with_sidecars, arrived):
+    old = Path(ninfer.succeeds("pull", Q4).strip())
+    hub.commit, hub.faults = "ab" * 20, [*[None] * arrived, 404]
+    hub.files = {name: flipped(data) for name, data in hub.files.items()}
+    assert "HTTP 404" in last_error(ninfer, "pull", Q4)
+    assert [each.path for each in kept_models() if each.is_here()] == [old]
+    new = Path(ninfer.succeeds("pull", Q4).strip())
+    assert [each.path for each in kept_models() if each.is_here(("mmproj", "mtp"))] == [new] != [old]
 
 
 @pytest.mark.slow

@@ -81,7 +81,10 @@ class KeptModel:
         return sum(file.size for file in files if not cached_file(self.repository, file))
 
     def fetch(self, sidecars: Sequence[str], progress: Progress, *, force: bool = False) -> Path:
-        """Bring what is missing, or with `force` everything. What it supersedes is removed only afterwards."""
+        """Bring what is missing, or with `force` everything. What it supersedes is removed only afterwards.
+
+        An update's sidecars come before its parts, so that no start takes it for whole without them.
+        """
         from ninfer_cli.artifact.hub.sources import bring
 
         with exclusive(self.folder):
@@ -90,7 +93,8 @@ class KeptModel:
             try:
                 if self.quant.recipe and (force or not self.is_here()):
                     self._convert(self.quant.recipe, progress)
-                for path, file in self.places([kind for kind in sidecars if kind not in outdated]).items():
+                places = self.places([kind for kind in sidecars if kind not in outdated]).items()
+                for path, file in [*places][:: -1 if self._superseded() else 1]:
                     if force or not os.path.isfile(path):
                         bring(self.name.source, file, path, progress)
                 for kind in filter(outdated.__contains__, sidecars):
@@ -103,10 +107,9 @@ class KeptModel:
                 if all(path.suffix in (".json", ".jinja") for path in self.own_files()):  # No weights have come.
                     self._forget()
                 raise
-        for other in kept_models(self.name):
-            if other.folder != self.folder and self.quant.supersedes(other.quant):
-                other.remove()
-                log.info("removed the earlier version of %s", self.name)
+        for other in self._superseded():
+            other.remove()
+            log.info("removed the earlier version of %s", self.name)
         return self.path
 
     def is_intact(self, progress: Progress) -> bool:
@@ -138,6 +141,10 @@ class KeptModel:
             for path in self.own_files():
                 path.unlink()
             self._forget()
+
+    def _superseded(self) -> list["KeptModel"]:
+        others = [other for other in kept_models(self.name) if other.folder != self.folder]
+        return [other for other in others if self.quant.supersedes(other.quant)]
 
     def _forget(self) -> None:
         (self.folder / RECORD).unlink(missing_ok=True)
