@@ -55,7 +55,10 @@ def prompt_with(form, parameter):
 
 @pytest.mark.llama_cpp
 @pytest.mark.parametrize("form", ["gemma", "harmony"])
-def test_an_enum_or_an_object_that_may_be_null_says_so(form):
+def test_a_parameter_that_may_be_null_says_so(form):
+    for kind in ("string", "integer", "number", "boolean", "array", "object"):
+        assert "null" in prompt_with(form, {"anyOf": [{"type": kind}, {"type": "null"}]})
+        assert "null" not in prompt_with(form, {"type": kind})
     assert "null" in prompt_with(form, {"type": ["string", "null"], "enum": ["c", "f", None]})
     assert "null" in prompt_with(form, {"type": ["object", "null"], "properties": {"a": {"type": "string"}}})
 

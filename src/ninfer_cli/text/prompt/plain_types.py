@@ -46,7 +46,8 @@ class PlainTypes:
         is_object = plain.get("type") == "object"
         if (members := properties(schema)) or is_object:  # Without any, Gemma's would list the keywords as members.
             plain["properties"] = {key: self._plain(one, inside, depth + 1) for key, one in members.items()}
-        if plain.get("nullable") is True and (is_object or "enum" in plain):  # There gpt-oss's ignores `nullable`.
+        shows_null = plain.get("type") in ("string", "array") and "enum" not in plain  # gpt-oss's does only for these.
+        if plain.get("nullable") is True and not shows_null:
             plain["description"] = f"{plain.get('description') or ''} May be null.".lstrip()
         if "items" in schema:
             plain["items"] = self._plain(schema["items"], inside, depth + 1)
