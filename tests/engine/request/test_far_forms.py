@@ -60,6 +60,14 @@ def test_calls_are_read_and_allowed(model, thought, tools, options):
     assert outcome.reply.made_calls
 
 
+def test_the_choice_none_bans_the_marker_or_else_hides_the_tools(model):
+    request = model.prepare(TOOLS, tool_choice="none")
+    opening = model.tokenizer.encode(model.tokenizer.syntax.call_open)
+    banned = [token_id for token_id, _ in request.sampling.biases]
+    assert banned == (opening if len(opening) == 1 else [])
+    assert request.prompt.text == model.prepare(TOOLS if banned else None).prompt.text
+
+
 @pytest.mark.parametrize("tools", [TOOLS, STRICT])
 def test_text_before_a_call(model, tools):
     outcome = model.turn(model.prepare(tools), "Hm.", "I will.", [("ping", {})])

@@ -135,6 +135,8 @@ class Frontend:
             raise GrammarError(f"{what} cannot be enforced on an answer that is already begun; leave one out")
         offered = tools_by_name([*conversation.unlisted_tools, *conversation.tools])
         offered |= {name: Tool(schema, strict=True) for name, schema in settings.tool_schemas.items()}
+        if settings.tool_choice == "none" and self._call_token is None:  # Nothing else would keep it from calling.
+            conversation = replace(conversation, tools=[])
         template = self.template.for_tools(conversation.tools)
         constraints = Constraints(
             schema=settings.json_schema,
@@ -218,12 +220,17 @@ class Frontend:
             return False
         return form_of(self.tokenizer.syntax).needs_marker(answer_schema(settings.json_schema))
 
+    @cached_property
+    def _call_token(self) -> int | None:
+        """The token that opens a call, or None if that takes several."""
+        opening = self.tokenizer.encode(self.tokenizer.syntax.call_open)
+        return opening[0] if len(opening) == 1 else None
+
     def _without_calls(self, sampling: Sampling) -> Sampling:
         """Bias the model against opening a call. The tools stay in the prompt, which keeps its cached prefix."""
-        opening = self.tokenizer.encode(self.tokenizer.syntax.call_open)
-        if len(opening) > 1 or len(sampling.biases) == MAX_BIASES:
+        if (opening := self._call_token) is None or len(sampling.biases) == MAX_BIASES:
             return sampling
-        return replace(sampling, biases=tuple(({opening[0]: -float(MAX_BIAS)} | dict(sampling.biases)).items()))
+        return replace(sampling, biases=tuple(({opening: -float(MAX_BIAS)} | dict(sampling.biases)).items()))
 
     def _without_suppressed(self, sampling: Sampling, settings: Settings) -> Sampling:
         """Ban the model's suppressed tokens, as many as fit beside the request's own biases."""
