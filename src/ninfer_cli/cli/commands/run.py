@@ -1,5 +1,6 @@
 """`ninfer run`: answer a prompt, or chat."""
 
+import gc
 import sys
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -11,6 +12,7 @@ import typer
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import read_text
 from ninfer_cli.base.json import check_value, parse_json
+from ninfer_cli.base.memory import gc_paused
 from ninfer_cli.cli import UsageError
 from ninfer_cli.cli.app import is_mere_word
 from ninfer_cli.cli.flags import common
@@ -93,9 +95,11 @@ def command(
     log_level: common.LogLevel = "info",
 ) -> None:
     """Answer a prompt, a messages file or piped text; with none of them, chat. Alias: generate."""
-    from ninfer_cli.cli.terminal.answer import Report
-    from ninfer_cli.engine.request.settings import Settings
+    with gc_paused():
+        from ninfer_cli.cli.terminal.answer import Report
+        from ninfer_cli.engine.request.settings import Settings
 
+        gc.freeze()  # Modules are never garbage, so collections need not walk them.
     schema = _read_schema(json, json_schema)
     settings = Settings(
         max_new=max_new,
