@@ -48,9 +48,11 @@ class OutputHead:
         # Slices of logits fit the buffer that the layers' GEMMs need anyway.
         self.scorer = Scorer(workspace, self._gemms, self._matrix, workspace.scratch_size(Scratch.LINEAR_OUTPUT))
         self._reader = Reader(workspace, self._gemms, self._matrix, self.scorer.slice_rows)
-        for hidden in outputs:
+        outputs.sort(key=lambda hidden: hidden.normed.tokens)
+        longest = {hidden.squares is None: hidden for hidden in outputs}  # With its norm finished, and without.
+        for hidden in longest.values():
             self.scorer.dry_run(hidden)
-        self._reader.dry_run(max(outputs, key=lambda hidden: hidden.normed.tokens))
+        self._reader.dry_run(outputs[-1])
 
     def start(self) -> None:
         self._upcoming = host_buffer(self._stage.device, self._stage.workspace.config.slots * UPCOMING_BYTES)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 
 from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.progress import Progress
@@ -74,9 +75,12 @@ class _Block:
 class WeightLoader:
     def __init__(self, matrices: Sequence[Matrix]) -> None:
         self._blocks = [block for matrix in matrices for block in _blocks(matrix)]
-        self.kernels = list(dict.fromkeys(block.kernel for block in self._blocks))
         self._read_bytes = max(block.size for block in self._blocks)
         self.staging_bytes = max(block.size + block.packed_bytes for block in self._blocks)
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        return list(dict.fromkeys(block.kernel for block in self._blocks))
 
     def run(self, device: Device, staging: Pointer, progress: Progress) -> None:
         """`staging` is device memory of `staging_bytes`, free to be overwritten."""
