@@ -94,7 +94,7 @@ class KeptModel:
                 if self.quant.recipe and (force or not self.is_here()):
                     self._convert(self.quant.recipe, progress)
                 places = self.places([kind for kind in sidecars if kind not in outdated]).items()
-                for path, file in [*places][:: -1 if self._superseded() else 1]:
+                for path, file in reversed(places) if self._superseded() else places:
                     if force or not os.path.isfile(path):
                         bring(self.name.source, file, path, progress)
                 for kind in filter(outdated.__contains__, sidecars):
