@@ -28,7 +28,7 @@ STOP_SECONDS = 10
 def measure_server(harness: Harness, file: Future[Path]) -> Document:
     path = file.result()
     direct = harness.run_json([*NINFER, "bench", str(path), *DIRECT.split(), "--backend", BACKEND, "--json"])
-    with serving(harness, path) as (url, ready_seconds):
+    with serving(harness, path) as (url, _):
         load = harness.run_json([*NINFER, "bench", "--url", url, *LOAD.split(), "--json"])
     return {
         "commands": [
@@ -37,7 +37,6 @@ def measure_server(harness: Harness, file: Future[Path]) -> Document:
             f"ninfer bench {path.name} {DIRECT}",
         ],
         "processor": direct["processor"],
-        "ready_seconds": ready_seconds,
         "direct": direct["rates"],
         **{key: value for key, value in load.items() if key != "url"},
     }

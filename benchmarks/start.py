@@ -68,19 +68,24 @@ def model_file(folder: Path, model: str = MODEL) -> Iterator[Future[Path]]:
 
 
 def measure_start(harness: Harness, file: Future[Path]) -> Document:
-    """The first run finds no kernel cache and no profile of the user's. A second, not timed, completes the cache."""
+    """The first run finds no kernel cache and no profile of the user's.
+
+    The second run and the first server complete the caches, and are not timed.
+    """
     path = file.result()
     variables = _with_empty_caches(harness)
     command = [*NINFER, "run", str(path), *FLAGS, "--backend", "cuda"]
     processor, empty = _run(harness, command, variables)
     _, *warm = (_run(harness, command, variables | WITH_ALL_KERNELS) for _ in range(1 + WARM_RUNS))
+    _, server = (_start_server(harness, path, variables | WITH_ALL_KERNELS) for _ in range(2))
     return {
-        "commands": [f"ninfer run {path.name} {' '.join(FLAGS)}"],
+        "commands": [f"ninfer run {path.name} {' '.join(FLAGS)}", f"ninfer serve {path.name}"],
         "processor": processor,
         "file_bytes": path.stat().st_size,
         "cores": len(psutil.Process().cpu_affinity()),
         "empty": [empty],
         "warm": [run for _, run in warm],
+        **server,
     }
 
 
@@ -134,6 +139,12 @@ def first_start_table(results: Results) -> list[str]:
     ]
     figures = table(["No kernel cache and no profile", "Ready", "First token served"], rows)
     return [figures, "A busy core is shared with a process that spins.", *sources(results, "first-start")]
+
+
+def _start_server(harness: Harness, path: Path, variables: dict[str, str]) -> Document:
+    with serving(harness, path, variables=variables) as (url, seconds):
+        load = httpx.get(f"{url}/v1/load", trust_env=False).raise_for_status().json()
+    return {"ready_seconds": seconds, "slots": load["capacity"]["slots"]}
 
 
 def _with_empty_caches(harness: Harness) -> dict[str, str]:

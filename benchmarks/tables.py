@@ -119,7 +119,10 @@ def start_table(results: Results) -> list[str]:
     ]
     figures = table(["Kernel cache and user's profile", "Command to first token", "Peak private host memory"], rows)
     host = f"The file has {section['file_bytes'] / 1e9:.1f} GB and was just written; the host has {section['cores']}"
-    return [figures, f"{host} cores.", *sources(results, "start")]
+    server = (
+        f"With warm caches, a server with {section['slots']} slots is ready after {section['ready_seconds']:.1f} s."
+    )
+    return [figures, f"{host} cores. {server}", *sources(results, "start")]
 
 
 def server_table(results: Results) -> list[str]:
@@ -140,7 +143,6 @@ def server_table(results: Results) -> list[str]:
         f"in {long['prompt']['first_token_seconds']:.2f} s, {long['streams']} running streams go from "
         f"{_speed_if_any(long['tokens_per_second_before'])} to {speed(long['tokens_per_second_during'])} tok/s in all, "
         f"and wait at most {_milliseconds(long['largest_gap_seconds'])} for a token.",
-        f"- The server is ready {section['ready_seconds']:.1f} s after the command, with {section['slots']} slots.",
     ]
     return [figures, "\n".join(facts), *sources(results, "server"), baseline.SERVER_NOTE]
 

@@ -171,6 +171,7 @@ def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, smal
     assert re.search(r"\| 1 stream after 40 tokens \| [\d.,]+ \| [\d.]+% of [\d.,]+ \| 90.3 † \|", blocks["server"])
     assert re.findall(r"\| `ninfer (\w+)`[^|]* \| 10 \|", blocks["batch-file"]) == ["serve", "batch"]
     assert re.findall(r"\| Small, \d+ (\w+) cores \| \S+ s \| \S+ s \|", blocks["first-start"]) == ["idle", "busy"]
+    assert re.search(r"a server with \d+ slots is ready after \d+\.\d s", blocks["start"])
     assert re.search(r"\| A swap back \| \d+\.\d \|", blocks["swap"])
     assert re.search(r"\| 8 \| [\d,]+ \| 16 \|", blocks["agents"])
     assert re.search(r"\| `q4` \| [\d,]+ \| 100% \|", blocks["weight-formats"])
