@@ -31,7 +31,7 @@ def measure_batch_file(harness: Harness, file: Future[Path]) -> Document:
     source.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
     target.unlink(missing_ok=True)
     with server.serving(harness, path) as (url, _):
-        slots = httpx.get(f"{url}/props", trust_env=False).json()["total_slots"]
+        slots = server.slots_of(url)
         began = perf_counter()
         with ThreadPoolExecutor(CLIENTS_PER_SLOT * slots) as clients:
             tokens = sum(clients.map(partial(_post, httpx.URL(url), harness.timeout), bodies))

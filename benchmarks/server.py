@@ -89,6 +89,10 @@ def serving(
             _stop(process)
 
 
+def slots_of(url: str) -> int:
+    return int(httpx.get(f"{url}/props", trust_env=False).json()["total_slots"])
+
+
 def _is_ready(client: httpx.Client, url: str) -> bool:
     with suppress(httpx.TransportError):
         return client.get(f"{url}/health").status_code == httpx.codes.OK

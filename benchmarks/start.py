@@ -19,7 +19,7 @@ import psutil
 from benchmarks.harness import MODEL, NINFER, WITH_ALL_KERNELS, Document, Harness, check_exit
 from benchmarks.offload import leaving_free
 from benchmarks.results import Results
-from benchmarks.server import serving
+from benchmarks.server import serving, slots_of
 from benchmarks.tables import sources, table
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.artifact.writer import write_artifact
@@ -143,8 +143,7 @@ def first_start_table(results: Results) -> list[str]:
 
 def _start_server(harness: Harness, path: Path, variables: dict[str, str]) -> Document:
     with serving(harness, path, variables=variables) as (url, seconds):
-        load = httpx.get(f"{url}/v1/load", trust_env=False).raise_for_status().json()
-    return {"ready_seconds": seconds, "slots": load["capacity"]["slots"]}
+        return {"ready_seconds": seconds, "slots": slots_of(url)}
 
 
 def _with_empty_caches(harness: Harness) -> dict[str, str]:
